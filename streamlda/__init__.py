@@ -1,0 +1,38 @@
+"""Fisher discriminant analysis on data too large for memory."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `streamlda --help` imports no numerical library.
+_HOMES = {
+    "read": "sources.reading",
+    "Source": "sources.source",
+    "Features": "features.options",
+    "ClassStats": "engine.class_stats",
+    "accumulate": "engine.accumulation",
+    "LDA": "models.lda",
+    "QDA": "models.qda",
+    "SparseLDA": "models.sparse",
+    "KernelLDA": "models.kernel",
+    "HierarchicalLDA": "models.hierarchical",
+    "load": "models.loading",
+    "InputError": "errors",
+    "StreamLDAWarning": "errors",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return import_module("streamlda.report.plot")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'streamlda' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"streamlda.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "plot"]

@@ -1,0 +1,1 @@
+"""Evaluation, cross-validation, feature selection and significance tests."""

@@ -1,0 +1,1 @@
+"""The streamlda command: arguments, progress and printed results."""

@@ -1,0 +1,1 @@
+"""Passes over a source: reduce each partition, merge the results."""

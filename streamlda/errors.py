@@ -1,0 +1,71 @@
+"""The library's errors and warnings, and the wording they share."""
+
+import difflib
+import os
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class InputError(ValueError):
+    """Data, a file or an option that cannot be used. The message says where, what and why."""
+
+
+class MemoryLimitError(InputError):
+    """A job that needs more memory than it may use."""
+
+
+class StreamLDAWarning(UserWarning):
+    """Something about the data or the model that deserves a look."""
+
+
+def warn(message: str) -> None:
+    """Issue a `StreamLDAWarning` that points at the caller's own code."""
+    import inspect
+
+    level = 1
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, StreamLDAWarning, stacklevel=level)
+
+
+def printable(value: object, limit: int = 80) -> str:
+    """Return a user's text with control characters escaped, cut to `limit` characters."""
+    text = str(value)
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: limit + 1])
+    return shown if len(shown) <= limit else shown[: limit - 1] + "…"
+
+
+def quoted(value: object) -> str:
+    return f'"{printable(value)}"'
+
+
+def listing(values: Iterable[object], limit: int = 8) -> str:
+    """Return "a, b, c and 12 more"."""
+    items = list(values)
+    shown = ", ".join(printable(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def unknown_name(kind: str, name: object, known: Iterable[object], where: str = "") -> InputError:
+    """Return the error for a column, class or array that does not exist, with the nearest name."""
+    names = {str(item).casefold(): item for item in known}
+    nearest = difflib.get_close_matches(str(name).casefold(), list(names), n=1)
+    hint = (
+        f"Did you mean {quoted(names[nearest[0]])}?"
+        if nearest
+        else f"Choose from: {listing(names.values(), 20)}."
+    )
+    return InputError(f"{where + ': ' if where else ''}there is no {kind} {quoted(name)}. {hint}")
+
+
+def size_text(size: float) -> str:
+    """Return a number of bytes as "1.5 GB"."""
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

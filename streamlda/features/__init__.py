@@ -1,0 +1,1 @@
+"""Table columns to numbers, and kernel feature maps."""

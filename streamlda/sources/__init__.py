@@ -1,0 +1,1 @@
+"""Inputs as partitions of rows, and output writers."""

@@ -1,0 +1,108 @@
+"""What every table format provides: a schema, and partitions that yield Arrow tables."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import pyarrow as pa
+
+from streamlda.features.place import Place
+
+if TYPE_CHECKING:
+    from streamlda.sources.conditions import Condition
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """How to read text files. None means that the file itself settles it."""
+
+    encoding: str = "utf-8"
+    names: tuple[str, ...] | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    on_bad_rows: Literal["error", "skip"] = "error"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the engine wants a source cut up.
+
+    Attributes
+    ----------
+    batch_bytes : the size to aim for in one decoded batch.
+    portable : the partitions go to other processes, so they hold places to read, never data.
+    """
+
+    batch_bytes: int = 16 << 20
+    portable: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a pass needs from one table.
+
+    Attributes
+    ----------
+    types : the columns to read, with the types settled for the whole source. Text formats parse
+        to these types; typed formats keep their own. The null type means not settled yet.
+    label : the column of `types` that holds the classes.
+    where : a filter that the caller applies. A format may use it to skip rows unread.
+    timezone : the zone that times written with an offset are moved to.
+    """
+
+    types: Mapping[str, pa.DataType]
+    plan: Plan = Plan()
+    label: str | None = None
+    where: "Condition | None" = None
+    timezone: str | None = None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Rows as read, under the requested names, with a count of those passed over by reason."""
+
+    table: pa.Table
+    place: Place
+    skipped: Mapping[str, int] = field(default_factory=dict)
+
+
+class TablePart(Protocol):
+    """A piece of a table that one worker decodes. It can be pickled."""
+
+    @property
+    def size(self) -> int:
+        """This piece's share of the table's `size`."""
+
+    def chunks(self) -> Iterator[Chunk]: ...
+
+
+class Table(Protocol):
+    """One file, stream or data frame. Making one reads nothing."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int | None:
+        """Stored bytes, for the progress bar, or None for a stream."""
+
+    @property
+    def rereadable(self) -> bool: ...
+
+    def schema(self) -> pa.Schema: ...
+
+    def parts(self, request: Request) -> Iterator[TablePart]:
+        """Yield the pieces in row order. The same request always gives the same pieces."""
+
+
+def match_names(wanted: list[str], present: list[str]) -> dict[str, str]:
+    """Map each wanted name to the column that has it, exactly or else in another letter case."""
+    exact = set(present)
+    if exact.issuperset(wanted):
+        return {name: name for name in wanted}
+    folded: dict[str, list[str]] = {}
+    for name in exact.difference(wanted):
+        folded.setdefault(name.strip().casefold(), []).append(name)
+    found = {n: [n] if n in exact else folded.get(n.strip().casefold(), []) for n in wanted}
+    return {name: matches[0] for name, matches in found.items() if len(matches) == 1}

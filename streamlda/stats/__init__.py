@@ -1,0 +1,1 @@
+"""Mergeable per-class statistics and the kernels that compute them."""
