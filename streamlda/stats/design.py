@@ -1,0 +1,137 @@
+"""A batch of encoded rows, and its reduction to statistics."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from streamlda.stats.dense import keep_rows, reduce_dense
+from streamlda.stats.labels import Coded
+from streamlda.stats.layout import Layout
+from streamlda.stats.moments import WIDE, Floats, Indices, Keeps
+from streamlda.stats.statistics import Statistics
+from streamlda.stats.thin import Thin, flag_matrix, with_thin
+
+# A sparse column or a missing flag with more than this share of entries is multiplied as a dense
+# one. That is faster, and centring it first keeps a column of large values exact.
+DENSE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Design:
+    """Labelled rows with positive weights, ready for the kernels.
+
+    Attributes
+    ----------
+    numbers : (n, m) array or CSR matrix, with the layout's fills in place of missing values.
+    holes : for each of the layout's flagged numbers, the rows where it is missing.
+    codes : for each of the layout's categories, every row's index into its levels.
+    """
+
+    layout: Layout
+    numbers: Any
+    labels: Coded
+    weights: Floats | None = None
+    holes: tuple[Indices, ...] = ()
+    codes: tuple[Indices, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def nbytes(self) -> int:
+        if sparse.issparse(self.numbers):
+            return int(12 * self.numbers.nnz + 8 * len(self))
+        return int(self.numbers.nbytes + 8 * len(self) * (1 + len(self.codes)))
+
+    def joins(self, other: "Design") -> bool:
+        """Whether `concatenate` can put these two together."""
+        return sparse.issparse(self.numbers) == sparse.issparse(other.numbers) and (
+            self.layout is other.layout
+            or list(self.layout.kinds.items()) == list(other.layout.kinds.items())
+        )
+
+    def reduce(self, keeps: Keeps, may_keep_rows: bool = True) -> Statistics:
+        """Return the statistics. Bad numbers show as `squares` that are not finite."""
+        dense, thin, order = self._split()
+        codes, n_classes = self.labels.codes, len(self.labels.values)
+        width = self.layout.n_features
+        as_rows = may_keep_rows and keeps != "diagonal" and len(self) <= width >= WIDE
+        detail = "diagonal" if as_rows else keeps
+        moments = reduce_dense(dense, codes, n_classes, self.weights, detail)
+        if thin is not None:
+            with np.errstate(invalid="ignore", over="ignore"):
+                moments = with_thin(moments, dense, thin, codes, self.weights)
+        if as_rows:
+            full = dense if thin is None else np.hstack([dense, thin.matrix().toarray()])
+            moments = replace(
+                moments, keeps=keeps, kept=keep_rows(moments, full, codes, self.weights)
+            )
+        if order is not None:
+            moments = moments.select(order)
+        statistics = Statistics(self.labels.values, self.layout, moments)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return statistics.refilled() if self.holes else statistics
+
+    def _split(self) -> tuple[NDArray, Thin | None, Indices | None]:
+        """Return the dense and the mostly zero features, and where each feature is among them."""
+        count = len(self)
+        sizes = [len(variable.levels or ()) for variable in self.layout.categories]
+        if sparse.issparse(self.numbers):
+            dense, loose = np.empty((count, 0)), self.numbers.astype(float, copy=False)
+        elif self.holes:
+            dense, loose = self.numbers, flag_matrix(self.holes, count)
+        elif self.codes:
+            dense, loose = self.numbers, sparse.csc_array((count, 0))
+        else:
+            return self.numbers, None, None
+        if loose.format == "csc":
+            heavy = np.diff(loose.indptr) > DENSE_SHARE * count
+        else:
+            heavy = np.bincount(loose.indices, minlength=loose.shape[1]) > DENSE_SHARE * count
+        if not heavy.any():
+            return dense, Thin(loose, self.codes, sizes), None
+        moved, left = np.flatnonzero(heavy), np.flatnonzero(~heavy)
+        order = np.arange(self.layout.n_features)
+        order[dense.shape[1] + np.concatenate([moved, left])] = order[dense.shape[1] :][
+            : len(heavy)
+        ]
+        dense = np.concatenate([dense.T, loose[:, moved].T.toarray()]).T
+        return dense, Thin(loose[:, left], self.codes, sizes), order
+
+
+def concatenate(designs: tuple[Design, ...]) -> Design:
+    """Join designs of which each `joins` the first."""
+    if len(designs) == 1:
+        return designs[0]
+    layout = designs[0].layout
+    for design in designs[1:]:
+        layout = layout.union(design.layout)
+    layout = layout.with_fills({v.name: v.fill or 0.0 for d in designs for v in d.layout.flagged})
+    parts = [design.numbers for design in designs]
+    numbers = sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+    holes: dict[str, list[Indices]] = {variable.name: [] for variable in layout.flagged}
+    offset = 0
+    for design in designs:
+        for variable, rows in zip(design.layout.flagged, design.holes, strict=True):
+            holes[variable.name].append(rows + offset)
+        offset += len(design)
+    joined = {name: np.concatenate(rows) for name, rows in holes.items()}
+    for j, variable in enumerate(layout.numbers if joined else ()):
+        if variable.name in joined:
+            numbers[joined[variable.name], j] = variable.fill
+    codes = []
+    for j, variable in enumerate(layout.categories):
+        index = {level: at for at, level in enumerate(variable.levels or ())}
+        lookups = [[index[level] for level in d.layout.categories[j].levels or ()] for d in designs]
+        moved = [np.take(lookup, d.codes[j]) for lookup, d in zip(lookups, designs, strict=True)]
+        codes.append(np.concatenate(moved))
+    weights = None
+    if any(design.weights is not None for design in designs):
+        weights = np.concatenate(
+            [np.ones(len(d)) if d.weights is None else d.weights for d in designs]
+        )
+    labels = Coded.concatenate([design.labels for design in designs])
+    return Design(layout, numbers, labels, weights, tuple(joined.values()), tuple(codes))

@@ -1,0 +1,239 @@
+"""What each feature stands for, and how the features of two shards line up by name."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from streamlda.errors import InputError, listing, quoted
+from streamlda.stats.moments import Indices
+
+# Kinds of column that give no features: one with no values, and one with too many levels.
+EMPTY, CROWDED = "empty", "crowded"
+
+
+class Variable(NamedTuple):
+    """A number or a category made from a column.
+
+    A category has `levels`, where None is the level of missing values. A number that had missing
+    values has a `fill`, and a flag feature of its own.
+    """
+
+    name: str
+    column: str
+    levels: tuple[str | None, ...] | None = None
+    fill: float | None = None
+
+
+class Feature(NamedTuple):
+    variable: str
+    role: Literal["value", "flag", "level"]
+    level: str | None = None
+
+    def __str__(self) -> str:
+        if self.role == "value":
+            return self.variable
+        return f"{self.variable} is missing" if self.level is None else f"{self[0]}={self.level}"
+
+
+def sorted_levels(levels: Iterable[str | None]) -> tuple[str | None, ...]:
+    """Return distinct levels: whole numbers by value, then text, then the missing level."""
+
+    def key(level: str | None) -> tuple[int, int, str]:
+        if level is None:
+            return 2, 0, ""
+        return (0, len(level), level) if level.isdecimal() else (1, 0, level)
+
+    return tuple(sorted(set(levels), key=key))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The features in order: numbers, then missing flags, then the levels of each category.
+
+    Attributes
+    ----------
+    kinds : each table column's kind: number, boolean, list:N, text, hashed, timestamp, date,
+        empty or crowded. Empty for arrays.
+    variables : what the columns became.
+    width : the number of columns of an array, which has no variables.
+    chosen : the features kept by `select`, if those are not whole columns.
+    """
+
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    variables: tuple[Variable, ...] = ()
+    width: int = 0
+    chosen: tuple[int, ...] | None = None
+
+    @property
+    def named(self) -> bool:
+        return bool(self.kinds)
+
+    @cached_property
+    def numbers(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.levels is None]
+
+    @cached_property
+    def flagged(self) -> list[Variable]:
+        return [variable for variable in self.numbers if variable.fill is not None]
+
+    @cached_property
+    def categories(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.levels is not None]
+
+    @cached_property
+    def features(self) -> list[Feature]:
+        if not self.named:
+            return [Feature(f"x{j}", "value") for j in range(self.width)]
+        features = [Feature(v.name, "value") for v in self.numbers]
+        features += [Feature(v.name, "flag") for v in self.flagged]
+        features += [Feature(v.name, "level", at) for v in self.categories for at in v.levels or ()]
+        return features if self.chosen is None else [features[j] for j in self.chosen]
+
+    @cached_property
+    def positions(self) -> dict[Feature, int]:
+        return {feature: j for j, feature in enumerate(self.features)}
+
+    @property
+    def n_features(self) -> int:
+        return len(self.features) if self.named else self.width
+
+    @property
+    def names(self) -> list[str]:
+        return [str(feature) for feature in self.features]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the features are the input's numbers as they stand, so an array can stand in."""
+        return not self.named or (
+            self.chosen is None
+            and not (self.categories or self.flagged)
+            and not {EMPTY, CROWDED} & set(self.kinds.values())
+        )
+
+    def groups(self) -> dict[str, Indices]:
+        """Return the features of each variable: a category's levels, or a number and its flag."""
+        groups: dict[str, list[int]] = {}
+        for j, feature in enumerate(self.features):
+            groups.setdefault(feature.variable, []).append(j)
+        return {name: np.array(members) for name, members in groups.items()}
+
+    def columns_of(self, features: Iterable[int]) -> list[str]:
+        """Return the input columns that the given features are made from."""
+        column = {variable.name: variable.column for variable in self.variables}
+        names = (self.features[j].variable for j in features)
+        return list(dict.fromkeys(column.get(name, name) for name in names))
+
+    def select(self, features: Iterable[int]) -> "Layout":
+        features = list(features)
+        if not self.named:
+            return Layout(width=len(features))
+        whole = _arranged({c: self.kinds[c] for c in self.columns_of(features)}, self.variables)
+        chosen = tuple(whole.positions[self.features[j]] for j in features)
+        return whole if chosen == tuple(range(whole.n_features)) else replace(whole, chosen=chosen)
+
+    def with_fills(self, fills: Mapping[str, float]) -> "Layout":
+        variables = (
+            v._replace(fill=fills[v.name]) if v.name in fills else v for v in self.variables
+        )
+        return replace(self, variables=tuple(variables))
+
+    def union(self, other: "Layout", max_categories: int | None = None) -> "Layout":
+        """Return a layout that holds the features of both. Its fills are placeholders."""
+        if self is other or self == other:
+            return self
+        if not (self.named and other.named):
+            if self.is_plain and other.is_plain and self.n_features == other.n_features:
+                return self if self.named else other
+            raise InputError(
+                f"X has {other.n_features} features, but streamlda is expecting {self.n_features} "
+                "features as input, as in the earlier rows."
+                if self.n_features != other.n_features
+                else "Rows from an array cannot join a table with categories or missing values."
+            )
+        if self.chosen is not None or other.chosen is not None:
+            raise InputError(
+                "Statistics cut down to part of a column cannot take in other rows. "
+                "Merge first, then select."
+            )
+        if self.kinds.keys() != other.kinds.keys():
+            raise columns_differ(self.kinds, other.kinds)
+        kinds = {c: _common_kind(c, kind, other.kinds[c]) for c, kind in self.kinds.items()}
+        ours, theirs = ({v.name: v for v in side.variables} for side in (self, other))
+        variables = [_united(ours.get(name), theirs.get(name)) for name in ours | theirs]
+        for variable in variables:
+            if kinds[variable.column] == "text" and is_crowded(variable.levels, max_categories):
+                kinds[variable.column] = CROWDED
+        return _arranged(kinds, variables)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kinds": list(self.kinds.items()),
+            "variables": self.variables,
+            "width": self.width,
+            "chosen": self.chosen,
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Layout":
+        variables = tuple(
+            Variable(name, column, None if levels is None else tuple(levels), fill)
+            for name, column, levels, fill in saved["variables"]
+        )
+        chosen = None if saved["chosen"] is None else tuple(saved["chosen"])
+        return cls(dict(saved["kinds"]), variables, saved["width"], chosen)
+
+
+def is_crowded(levels: tuple[str | None, ...] | None, limit: int | None) -> bool:
+    """Whether there are more than `limit` levels, not counting the missing one."""
+    return levels is not None and limit is not None and len(levels) - (None in levels[-1:]) > limit
+
+
+def columns_differ(earlier: Iterable[str], later: Iterable[str], where: str = "") -> InputError:
+    before, after = dict.fromkeys(earlier), dict.fromkeys(later)
+    changes = {
+        "Missing": [name for name in before if name not in after],
+        "New": [name for name in after if name not in before],
+    }
+    found = " ".join(f"{what}: {listing(names)}." for what, names in changes.items() if names)
+    return InputError(
+        f"{where + ': the' if where else 'The'} columns differ from those of the other rows. "
+        f"{found} Name the ones to use with --columns (columns= in Python)."
+    )
+
+
+def _arranged(kinds: Mapping[str, str], variables: Iterable[Variable]) -> Layout:
+    order = {column: j for j, column in enumerate(kinds) if kinds[column] != CROWDED}
+    kept = (variable for variable in variables if variable.column in order)
+    return Layout(kinds, tuple(sorted(kept, key=lambda variable: order[variable.column])))
+
+
+def _common_kind(column: str, ours: str, theirs: str) -> str:
+    if ours == theirs or theirs == EMPTY:
+        return ours
+    if ours == EMPTY:
+        return theirs
+    if {ours, theirs} == {"text", CROWDED}:
+        return CROWDED
+    if {ours, theirs} == {"number", "boolean"}:
+        return "number"
+    raise InputError(
+        f"Column {quoted(column)} is of kind {ours} in some rows and {theirs} in others. Give it "
+        "one type, or mark it as categorical if it holds codes."
+    )
+
+
+def _united(ours: Variable | None, theirs: Variable | None) -> Variable:
+    """Combine a variable's two sides. Where one side lacks it, it was missing in every row."""
+    sides = [side for side in (ours, theirs) if side is not None]
+    first, absent = sides[0], len(sides) == 1
+    if first.levels is not None:
+        if not absent and first.levels == sides[1].levels:
+            return first
+        levels = [level for side in sides for level in side.levels or ()]
+        return first._replace(levels=sorted_levels([*levels, *[None] * absent]))
+    if first.fill is None and (absent or sides[1].fill is not None):
+        return first._replace(fill=0.0)
+    return first
