@@ -1,0 +1,293 @@
+"""Read and atomically replace files, on a local disk or behind an fsspec URL."""
+
+import errno
+import io
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, TypeAlias, cast
+from urllib.parse import unquote
+
+from streamlda.errors import InputError, printable
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Options: TypeAlias = Mapping[str, Any] | None
+
+_URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
+# Up to the last "@" before the path, or failing that to the end of a password that holds a "/".
+_LOGIN = re.compile(r"(?<=://)(?:[^/:]*:(?![0-9]+/)(?:(?!://).)*?@(?:[^/]*@)?|[^/]*@)")
+_QUERY = re.compile(r"\?.*", re.DOTALL)
+_SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|connection|sig", re.IGNORECASE)
+_ADVICE = {
+    errno.ENOSPC: "the disk is full. Free some space or choose another place",
+    errno.EDQUOT: "the disk quota is used up. Free some space or choose another place",
+}
+
+
+def is_url(path: PathLike) -> bool:
+    """Return whether `path` is a URL such as ``s3://bucket/key``."""
+    return _URL.match(os.fspath(path)) is not None
+
+
+def safe_name(path: PathLike) -> str:
+    """Return `path` fit to show or save: a URL loses its login and its query string."""
+    text = os.fspath(path)
+    if is_url(text):
+        text = _QUERY.sub("", _LOGIN.sub("", text))
+    return printable(text, 500)
+
+
+def safe_cause(error: BaseException, path: PathLike, storage_options: Options = None) -> str:
+    """Return why an operation on `path` failed, without any credential that the error quotes."""
+    text = os.fspath(path)
+    if isinstance(error, OSError) and error.errno in _ADVICE:
+        return _ADVICE[error.errno]
+    if isinstance(error, FileNotFoundError):
+        return "there is no such file or folder"
+    cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    secrets = list(_secret_options(storage_options or {}))
+    if is_url(text):
+        for login in _LOGIN.findall(text):
+            secrets += [login[:-1], *login[:-1].split(":", 1)]
+        secrets += text.partition("?")[2].split("&")
+    for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
+        cause = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", "***", cause)
+    # A client may quote a URL of its own making, signed in its query string.
+    cause = re.sub(r"\w+://[^\s'\"]+", lambda url: safe_name(url[0]), cause)
+    return printable(cause, 300).rstrip(".")
+
+
+def _secret_options(options: Mapping[str, Any], secret: bool = False) -> Iterator[str]:
+    for name, value in options.items():
+        hidden = secret or _SECRET_OPTION.search(str(name)) is not None
+        if isinstance(value, Mapping):
+            yield from _secret_options(value, hidden)
+        elif hidden and isinstance(value, str):
+            yield value
+
+
+@contextmanager
+def failing_clearly(action: str, path: PathLike, storage_options: Options = None) -> Iterator[None]:
+    """Turn a storage failure into an `InputError` that names `path` and holds no credential."""
+    # Remote clients raise classes of their own, with no common base.
+    failures = Exception if is_url(path) else OSError
+    try:
+        yield
+    except (InputError, BrokenPipeError):
+        raise
+    except failures as error:
+        cause = safe_cause(error, path, storage_options)
+        message = f"{safe_name(path)}: cannot be {action}: {cause}."
+        raise InputError(message) from (None if is_url(path) else error)
+
+
+def filesystem(url: PathLike, storage_options: Options = None, **extra: Any) -> tuple[Any, str]:
+    """Return the fsspec filesystem of a URL, and the path inside it."""
+    import fsspec
+
+    with failing_clearly("opened", url, storage_options):
+        try:
+            return fsspec.core.url_to_fs(os.fspath(url), **{**(storage_options or {}), **extra})
+        except ImportError as error:
+            if not os.fspath(url).startswith("s3"):
+                raise
+            raise ImportError("S3 needs s3fs. Run: pip install 'streamlda[s3]'") from error
+
+
+def local_path(path: PathLike) -> str | None:
+    """Return the place on this machine that `path` names, or None for a remote URL."""
+    text = os.fspath(path)
+    if text.startswith("file://"):
+        return text.removeprefix("file://")
+    return None if is_url(text) else text
+
+
+@contextmanager
+def opening(path: PathLike, storage_options: Options = None) -> Iterator[BinaryIO]:
+    """Open a file to read. A storage failure, then or later, raises `InputError`."""
+    with failing_clearly("read", path, storage_options):
+        local = local_path(path)
+        if local is None:
+            remote, key = filesystem(path, storage_options)
+            # Another process may have replaced the object since it was last listed.
+            remote.invalidate_cache()
+        with remote.open(key, "rb") if local is None else open(local, "rb") as file:
+            yield file
+
+
+@contextmanager
+def replacing(path: PathLike, storage_options: Options = None) -> Iterator[BinaryIO]:
+    """Yield a binary file whose content appears at `path` only once the block has finished.
+
+    After any failure, Ctrl-C included, whatever was at `path` is untouched and nothing is left
+    behind. A symbolic link is followed, and a replaced file's permissions are kept. Failures of
+    the storage itself raise `InputError`. The file may be unable to seek.
+    """
+    local = local_path(path)
+    if local is None:
+        with _uploading(path, storage_options) as file:
+            yield file
+    else:
+        with failing_clearly("written", local), _replacing_local(local) as file:
+            yield file
+
+
+def require_folder(path: str) -> None:
+    """Refuse a local destination whose folder does not exist."""
+    if not path:
+        raise InputError("The output path is empty. Name a file to write.")
+    folder = os.path.dirname(os.path.realpath(path))
+    if not os.path.isdir(folder):
+        raise InputError(
+            f"{safe_name(path)}: the folder {safe_name(folder)} does not exist. "
+            "Create it, or choose another place."
+        )
+
+
+def _temporary_name(target: str) -> str:
+    """Return a name beside `target` that is hidden, so that readers of the folder pass it by."""
+    folder, name = os.path.split(target)
+    return os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+
+
+@contextmanager
+def _replacing_local(path: str) -> Iterator[BinaryIO]:
+    require_folder(path)
+    old = os.stat(path) if os.path.exists(path) else None
+    if path.endswith(os.sep) or (old and not stat.S_ISREG(old.st_mode)):
+        # A pipe or a device has no content to protect and must not be replaced. A folder fails.
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    if old and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, "the file is read-only")
+    target = os.path.realpath(path)
+    temporary = _temporary_name(target)
+    mode = 0o600 if old else 0o666
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+        _flush(temporary)
+        if old:
+            os.chmod(temporary, stat.S_IMODE(old.st_mode))
+        os.replace(temporary, target)
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+    with suppress(OSError):  # Some filesystems cannot flush a folder.
+        _flush(os.path.dirname(target))
+
+
+def _flush(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY if os.path.isdir(path) else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class _Upload(io.RawIOBase):
+    """A remote file whose failures are told apart from those of the code that fills it."""
+
+    def __init__(self, file: Any, url: PathLike, storage_options: Options) -> None:
+        self._file, self._url, self._options = file, url, storage_options
+        self._position = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def write(self, data: Any) -> int:
+        with failing_clearly("written", self._url, self._options):
+            self._file.write(data)
+        size = memoryview(data).nbytes
+        self._position += size
+        return size
+
+
+@contextmanager
+def _uploading(url: PathLike, storage_options: Options) -> Iterator[BinaryIO]:
+    # A transaction belongs to a filesystem object, so this one must not be shared.
+    remote, key = filesystem(url, storage_options, skip_instance_cache=True)
+    with failing_clearly("written", url, storage_options):
+        remote.start_transaction()
+        file = remote.open(key, "wb")
+    try:
+        yield cast(BinaryIO, _Upload(file, url, storage_options))
+        with failing_clearly("written", url, storage_options):
+            file.close()
+            file.commit()
+    except BaseException:
+        with suppress(Exception):
+            file.discard()
+        with suppress(AttributeError):
+            file.closed = True  # Or it would try to finish the upload when it is collected.
+        raise
+
+
+@contextmanager
+def replacing_folder(path: PathLike, storage_options: Options = None) -> Iterator[str]:
+    """Yield an empty local folder that takes the place of `path` once the block has finished.
+
+    Whatever is at `path` is then deleted, so the caller must first check that it may be.
+    """
+    local = local_path(path)
+    if local is None:
+        with (
+            failing_clearly("written", tempfile.gettempdir()),
+            tempfile.TemporaryDirectory() as new,
+        ):
+            yield new
+            with failing_clearly("written", path, storage_options):
+                _upload_folder(new, *filesystem(path, storage_options))
+        return
+    require_folder(local)
+    target = os.path.realpath(local)
+    new, old = _temporary_name(target), _temporary_name(target)
+    with failing_clearly("written", local):
+        try:
+            os.mkdir(new)
+            yield new
+            for name in _files_under(new):
+                _flush(os.path.join(new, name))
+            if os.path.exists(target):
+                shutil.copymode(target, new)
+                os.rename(target, old)
+            os.rename(new, target)
+        finally:
+            if os.path.exists(old) and not os.path.exists(target):
+                os.rename(old, target)
+            shutil.rmtree(new, ignore_errors=True)
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def _files_under(folder: str) -> list[str]:
+    """Return relative names, with the top level last: that is what marks a store as present."""
+    walk = os.walk(folder, topdown=False)
+    return [
+        os.path.relpath(os.path.join(at, name), folder) for at, _, names in walk for name in names
+    ]
+
+
+def _upload_folder(folder: str, remote: Any, key: str) -> None:
+    """Upload beside `key`, then move into place, since object stores cannot rename a folder."""
+    key = key.rstrip("/")
+    staged, names = _temporary_name(key), _files_under(folder)
+    try:
+        for name in names:
+            remote.makedirs(os.path.dirname(f"{staged}/{name}"), exist_ok=True)
+            remote.put_file(os.path.join(folder, name), f"{staged}/{name}")
+        if remote.exists(key):
+            remote.rm(key, recursive=True)
+        for name in names:
+            remote.makedirs(os.path.dirname(f"{key}/{name}"), exist_ok=True)
+            remote.cp_file(f"{staged}/{name}", f"{key}/{name}")
+    finally:
+        with suppress(Exception):
+            remote.rm(staged, recursive=True)
