@@ -1,0 +1,67 @@
+"""Principal components from the statistics, and the statistics of the components."""
+
+from dataclasses import replace
+from numbers import Integral
+
+import numpy as np
+from scipy.linalg import eigh
+
+from streamlda.errors import InputError
+from streamlda.solve.spread import EPSILON, Spread
+from streamlda.stats.moments import Floats, Moments
+
+
+def principal_axes(spread: Spread, scale: Floats, wanted: float | None = None) -> Floats:
+    """Return the leading axes of the total covariance of the features times `scale`, (d, p).
+
+    `wanted` is a count, a share of the variance, or None for all. Axes along which nothing varies
+    are left out.
+    """
+    n_features = spread.moments.n_features
+    count = int(wanted) if isinstance(wanted, Integral) else None
+    if count is not None and count > n_features:
+        raise InputError(f"n_pca is {count:,}, but there are only {n_features:,} features.")
+    rows = None if spread.moments.kept is None else spread.total_rows(scale)
+    matrix = spread.total_covariance(scale) if rows is None else (rows @ rows.T).T
+    size = len(matrix)
+    leading = (size - count, size - 1) if count is not None and 4 * count < size else None
+    variances, axes = eigh(matrix, subset_by_index=leading, overwrite_a=True, check_finite=False)
+    variances, axes = variances[::-1], axes[:, ::-1]
+    real = max(np.count_nonzero(variances > variances[0] * EPSILON * max(size, 16)), 1)
+    if count is None and wanted is not None and wanted < 1:
+        count = int(np.searchsorted(np.cumsum(variances), wanted * variances.sum(), "right")) + 1
+    axes = axes[:, : min(real, count or real)]
+    if rows is not None:
+        axes = np.linalg.qr(rows.T @ axes)[0]
+    return axes * spread.varying[:, None]
+
+
+def projected(spread: Spread, basis: Floats, per_class: bool) -> Spread:
+    """Return the spread of (rows − centre) @ basis, whose products are never kept rows."""
+    moments = spread.moments
+    if moments.kept is not None:
+        kept = replace(moments.kept, deviations=moments.kept.deviations @ basis)
+        narrow = replace(moments, kept=kept)
+        products = narrow.class_scatter() if per_class else narrow.scatter()
+    else:
+        products = basis.T @ (moments.class_scatter() if per_class else moments.scatter()) @ basis
+    means = spread.centred_means @ basis
+    squares = np.einsum("...ii->...i", products).clip(0)
+    if not per_class:
+        # Only their sum is known, and only their sum is read.
+        squares = np.outer(moments.weights / moments.weights.sum(), squares)
+    # A rotation leaves rounding where there was an exact zero.
+    total = squares.sum(axis=0) + moments.weights @ means**2
+    squares[:, squares.sum(axis=0) <= 64 * EPSILON * total] = 0
+    keeps = "per_class" if per_class else "pooled"
+    zeros = np.zeros_like(means)
+    narrow = Moments(keeps, moments.rows, moments.weights, means, zeros, squares, products)  # type: ignore[arg-type]
+    return Spread.of(narrow, replace(spread.options, n_pca=None))
+
+
+def reduced(spread: Spread, per_class: bool = False) -> tuple[Floats | None, Spread]:
+    """Return the axes that `n_pca` asks for and the spread along them, or None and `spread`."""
+    if spread.options.n_pca is None:
+        return None, spread
+    basis = principal_axes(spread, np.ones_like(spread.total), spread.options.n_pca)
+    return basis, projected(spread, basis, per_class)

@@ -1,0 +1,264 @@
+"""Quadratic discriminants: a regularised covariance for each class."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import eigvalsh, lapack
+
+from streamlda.errors import InputError, listing
+from streamlda.solve.components import reduced
+from streamlda.solve.metrics import DiagonalMetric, FullMetric, Metric, RowSpaceMetric
+from streamlda.solve.options import Estimation
+from streamlda.solve.shrinkage import Shrinkage, choose_shrinkage
+from streamlda.solve.singular import least_variance, sound_cholesky
+from streamlda.solve.spread import Spread, add_to_diagonal, reciprocal_root
+from streamlda.solve.whitening import (
+    LEAST_ADDED,
+    Findings,
+    Whitening,
+    condition_number,
+    empty_directions,
+    inverse_factor,
+    pooled_factor,
+)
+from streamlda.stats.moments import Floats, Indices, Moments
+
+# A class whose standardised covariance has a larger condition number is reported.
+ILL_CONDITIONED = 1e6
+
+# A class's variance this far below the pooled one is the rounding of a constant.
+_NO_VARIANCE = 1e-24
+
+
+@dataclass(frozen=True)
+class QuadraticSolution:
+    """Everything about a quadratic discriminant that does not depend on the priors.
+
+    Attributes
+    ----------
+    centre, front : `front.apply(x − centre)` gives the standardised rows that `metric` takes.
+    log_determinants : (K,) of each covariance, in the units of the data.
+    pooling : (K,) the share of the pooled covariance in each class's.
+    unstable : the classes whose condition number is above `ILL_CONDITIONED`.
+    """
+
+    centre: Floats
+    front: Whitening
+    metric: Metric
+    log_determinants: Floats
+    pooling: Floats
+    unstable: Indices
+    shrinkage: Shrinkage
+    findings: Findings
+
+    def distances(self, centred: Floats) -> Floats:
+        """Return the squared Mahalanobis distance of each centred row from each class, (n, K)."""
+        return self.metric.distances(self.front.apply(centred))
+
+
+def solve_quadratic(
+    moments: Moments,
+    options: Estimation,
+    pooling: float | None = None,
+    classes: NDArray | None = None,
+    fourth_moment: float | None = None,
+) -> QuadraticSolution:
+    """Return the quadratic discriminant with Σₖ = shrink((1 − α) Sₖ + α S).
+
+    With `pooling` None, α is 0 for a class whose covariance is sound and d / (nₖ + d) for one
+    whose covariance is singular. `classes` names them in errors.
+    """
+    spread = Spread.of(moments, options)
+    basis, narrow = reduced(spread, per_class=True)
+    shrinkage = choose_shrinkage(narrow, fourth_moment)
+    names = np.arange(moments.n_classes) if classes is None else classes
+    blend = _Blend(narrow, shrinkage, pooling, names)
+    if options.diagonal or shrinkage.amount == 1 or not narrow.total.any():
+        solution = _diagonal(blend)
+    else:
+        solution = _full(blend) if narrow.moments.kept is None else _in_row_space(blend)
+    scale = solution.front.scale
+    units = 2 * np.log(scale[scale > 0]).sum()
+    return replace(
+        solution,
+        centre=spread.centre,
+        front=replace(solution.front, basis=basis),
+        log_determinants=solution.log_determinants - units,
+        findings=solution.findings if basis is None else solution.findings.in_features_of(spread),
+    )
+
+
+def class_covariances(
+    moments: Moments, options: Estimation, shrinkage: float, pooling: Floats
+) -> Floats:
+    """Return each Σₖ in the units of the data: (K, d, d), or (K, d) if diagonal."""
+    spread = reduced(Spread.of(moments, options), per_class=True)[1]
+    variances, added = _diagonals(spread, shrinkage, pooling)
+    if options.diagonal:
+        return variances
+    scatter = spread.moments.class_scatter()
+    own = (1 - shrinkage) * (1 - pooling) * _per_weight(spread)
+    matrices = scatter * own[:, None, None]
+    pooled = scatter.sum(axis=0) * ((1 - shrinkage) / spread.divisor)
+    for matrix, share, extra in zip(matrices, pooling, added, strict=True):
+        matrix += share * pooled
+        add_to_diagonal(matrix, extra)
+    return matrices
+
+
+class _Blend:
+    """How far each class is blended toward the pooled covariance, as singular ones come to light."""
+
+    def __init__(
+        self, spread: Spread, shrinkage: Shrinkage, pooling: float | None, names: NDArray
+    ) -> None:
+        self.spread, self.shrinkage, self.names = spread, shrinkage, names
+        self.automatic = pooling is None
+        self.shares = np.full(len(names), float(pooling or 0))
+        within, amount = spread.within, shrinkage.amount
+        self.scale = spread.scale((1 - amount) * within + spread.added(within, amount))
+        self.means = spread.centred_means * self.scale
+        weights = spread.moments.weights
+        distinct = shrinkage.distinct_rows
+        self.rows = spread.moments.rows if distinct is None else weights * distinct / weights.sum()
+
+    def start(self, size: int) -> None:
+        """Blend the classes that have too few rows for `size` directions."""
+        self.size = max(size, 1)
+        if self.automatic:
+            # An estimated shrinkage suits the pooled covariance, not that of a few rows.
+            given = self.spread.options.shrinkage
+            estimated = self.shrinkage.amount > 0 and (given is None or isinstance(given, str))
+            few = estimated & (self.rows <= size + 1e-9)
+            self.mend(np.flatnonzero(few | (_per_weight(self.spread) == 0)))
+
+    def mend(self, singular: Indices) -> None:
+        """Blend singular classes by d pseudo-rows, or refuse if that is not allowed or no cure."""
+        if len(singular) and (not self.automatic or self.shares[singular].any()):
+            raise InputError(
+                f"The covariance of class {listing(self.names[singular])} is singular: it has too "
+                "few rows, or a column that never varies in it. Leave pooling unset or raise it, "
+                "or use n_pca or ridge."
+            )
+        self.shares[singular] = self.size / (self.rows[singular] + self.size)
+
+    def diagonals(self) -> tuple[Floats, Floats]:
+        """Return `_diagonals` standardised, with 1 for each constant feature."""
+        variances, added = _diagonals(self.spread, self.shrinkage.amount, self.shares)
+        squared, constant = self.scale**2, self.scale == 0
+        return variances * squared + constant, added * squared + constant
+
+    def solution(
+        self, metric: Metric, log_determinants: Floats, unstable: Indices
+    ) -> QuadraticSolution:
+        return QuadraticSolution(
+            self.spread.centre,
+            Whitening(self.scale),
+            metric,
+            log_determinants,
+            self.shares,
+            unstable,
+            self.shrinkage,
+            Findings.of(self.spread),
+        )
+
+
+def _per_weight(spread: Spread) -> Floats:
+    """Return 1 / (weight − ddof) for each class, and 0 where that leaves nothing."""
+    return reciprocal_root((spread.moments.weights - spread.options.ddof).clip(0)) ** 2
+
+
+def _diagonals(spread: Spread, shrinkage: float, pooling: Floats) -> tuple[Floats, Floats]:
+    """Return the diagonal of each Σₖ, and the δ that regularisation put there; both (K, d)."""
+    own = spread.moments.squares * _per_weight(spread)[:, None] * (spread.within > 0)
+    blended = own + pooling[:, None] * (spread.within - own)
+    added = spread.added(blended, shrinkage)
+    return (1 - shrinkage) * blended + added, added
+
+
+def _diagonal(blend: _Blend) -> QuadraticSolution:
+    blend.start(int(np.count_nonzero(blend.scale)))
+    blend.mend(np.flatnonzero(blend.diagonals()[0].min(axis=1) <= _NO_VARIANCE))
+    variances = blend.diagonals()[0]
+    metric = DiagonalMetric(blend.means, reciprocal_root(variances))
+    return blend.solution(metric, np.log(variances).sum(axis=1), np.empty(0, np.intp))
+
+
+def _full(blend: _Blend) -> QuadraticSolution:
+    spread, scale, amount = blend.spread, blend.scale, blend.shrinkage.amount
+    scatter = spread.moments.class_scatter()
+    spread = replace(spread, moments=spread.moments.as_products("pooled"))
+    completion = pooled_factor(spread, amount, scale)[1]
+    findings = Findings.of(spread, completion)
+    blend.start(findings.rank)
+    filling = 0.0 if completion is None else completion.filling.T @ completion.filling
+    inside = scale * (spread.within > 0) * np.sqrt(1 - amount)
+    pooled, units = spread.standardised(inside), np.outer(inside, inside)
+    per_weight = _per_weight(spread)
+    inverses = np.empty(scatter.shape)
+    log_determinants, unstable = np.zeros(len(scatter)), np.zeros(len(scatter), bool)
+
+    def factorise(k: int, added: Floats) -> bool:
+        share = blend.shares[k]
+        matrix = scatter[k] * units * ((1 - share) * per_weight[k]) + share * pooled + filling
+        variances = add_to_diagonal(matrix, added).diagonal().copy()
+        if variances.min() <= _NO_VARIANCE:
+            return False
+        own = reciprocal_root(variances)
+        matrix *= np.outer(own, own)
+        norm = np.abs(matrix).sum(axis=0).max()
+        factor = sound_cholesky(matrix.T)
+        if factor is None:
+            return False
+        # The cheap bound clears most classes, which spares them an SVD.
+        suspect = 3 * norm > ILL_CONDITIONED * least_variance(factor)
+        unstable[k] = suspect and condition_number(factor) > ILL_CONDITIONED
+        log_determinants[k] = 2 * np.log(factor.diagonal() / own).sum()
+        inverses[k] = lapack.dtrtri(factor, lower=1, overwrite_c=1)[0] * own
+        return True
+
+    pending = np.arange(len(scatter))
+    while len(pending):
+        added = blend.diagonals()[1]
+        pending = pending[[not factorise(k, added[k]) for k in pending]]
+        blend.mend(pending)
+    metric = FullMetric(blend.means, inverses)
+    solution = blend.solution(metric, log_determinants, np.flatnonzero(unstable))
+    front = Whitening(scale, directions=empty_directions(completion))
+    return replace(solution, front=front, findings=findings)
+
+
+def _in_row_space(blend: _Blend) -> QuadraticSolution:
+    """Solve Σₖ = diag(δₖ) + HₖᵀHₖ by Woodbury's identity, where Hₖ is the rows reweighted."""
+    spread, amount = blend.spread, blend.shrinkage.amount
+    kept = spread.moments.kept
+    assert kept is not None
+    if (spread.added(spread.within, amount) * blend.scale**2)[spread.varying].min() < LEAST_ADDED:
+        raise InputError(
+            f"QDA cannot estimate {spread.moments.n_features:,} features from {spread.n_rows:,} "
+            'rows without regularisation. Use shrinkage="auto", n_pca or covariance="diagonal".'
+        )
+    blend.start(int(np.count_nonzero(blend.scale)))
+    blend.mend(np.flatnonzero(blend.diagonals()[1].min(axis=1) <= _NO_VARIANCE))
+    added = blend.diagonals()[1]
+    rows = spread.standardised_rows(blend.scale * np.sqrt(1 - amount))
+    # Keep the span of the rows, not the rows, so that the solution holds no training data.
+    axes, triangle = np.linalg.qr(rows.T)
+    turn = np.linalg.svd(triangle)[0]
+    axes, coordinates = (axes @ turn).T, triangle.T @ turn
+    own = (1 - blend.shares) * _per_weight(spread) * spread.divisor
+    corrections = np.zeros((len(added), len(rows), len(rows)))
+    log_determinants, conditions = np.log(added).sum(axis=1), np.empty(len(added))
+    for k, share in enumerate(blend.shares):
+        roots = np.sqrt(share + own[k] * (kept.owners == k))
+        used = roots > 0
+        part = rows[used] * roots[used, None] / np.sqrt(added[k])
+        inner = add_to_diagonal(part @ part.T, 1)
+        inverse = inverse_factor(inner)
+        correction = np.linalg.qr(inverse @ (coordinates[used] * roots[used, None]), mode="r")
+        corrections[k, : len(correction)] = correction
+        log_determinants[k] -= 2 * np.log(inverse.diagonal()).sum()
+        conditions[k] = eigvalsh(inner, check_finite=False).max(initial=1)
+    metric = RowSpaceMetric(blend.means, reciprocal_root(added), axes, corrections, conditions)
+    return blend.solution(metric, log_determinants, np.flatnonzero(conditions > ILL_CONDITIONED))

@@ -1,0 +1,147 @@
+"""How much to shrink: the default rule, generalised cross-validation, OAS and Ledoit-Wolf."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import eigh_tridiagonal, lapack
+
+from streamlda.errors import InputError
+from streamlda.solve.spread import Spread, reciprocal_root, tolerance
+from streamlda.stats.moments import Floats
+
+# The candidates for "auto": evenly spaced in log odds, from 0.001 to 0.999.
+_ODDS = np.logspace(-3, 3, 61)
+_SLACK = 0.01
+
+
+@dataclass(frozen=True)
+class Shrinkage:
+    """A shrinkage, and how it came about.
+
+    Attributes
+    ----------
+    amount : γ.
+    by_default : whether the default rule turned to "auto" for want of rows.
+    distinct_rows : the number of rows that "auto" counted, where it found that the features can
+        reproduce the labels; otherwise None.
+    """
+
+    amount: float
+    by_default: bool = False
+    distinct_rows: int | None = None
+
+
+def choose_shrinkage(spread: Spread, fourth_moment: float | None = None) -> Shrinkage:
+    """Return the shrinkage that the options ask for.
+
+    `fourth_moment` is the mean of |r|⁴ over the residuals r times `residual_scale`. Ledoit-Wolf
+    needs it, unless the rows are kept.
+    """
+    options = spread.options
+    asked = options.shrinkage
+    if asked is not None and not isinstance(asked, str):
+        return Shrinkage(float(asked))
+    freedom = spread.n_rows - spread.moments.n_classes
+    sound = freedom >= 2 * np.count_nonzero(spread.total)
+    if not spread.total.any() or (asked is None and (sound or options.diagonal or options.ridge)):
+        return Shrinkage(0.0)
+    if asked in ("oas", "ledoit-wolf"):
+        return Shrinkage(_for_covariance(spread, fourth_moment))
+    eigenvalues, explained = _regression_spectrum(spread)
+    unexplained = max(spread.moments.n_classes - 1 - explained.sum(), 0.0)
+    interpolates = unexplained < 1e-6 * spread.moments.n_classes
+    if asked is None and not interpolates and freedom >= 2 * len(eigenvalues):
+        # Only dependent columns made the rows look few.
+        return Shrinkage(0.0)
+    if not interpolates:
+        return Shrinkage(_by_gcv(eigenvalues, explained, unexplained, spread.n_rows), asked is None)
+    # Repeated rows would each vouch for their twin, so count only the rows that the rank shows.
+    distinct = len(eigenvalues) + 1
+    return Shrinkage(_by_gcv(eigenvalues, explained, 0.0, distinct), asked is None, distinct)
+
+
+def residual_scale(spread: Spread) -> Floats:
+    """Return the multipliers that turn the shrinkage target into the identity."""
+    weight = spread.moments.weights.sum()
+    return reciprocal_root(spread.target(spread.within) * (spread.divisor / weight))
+
+
+def _by_gcv(eigenvalues: Floats, explained: Floats, unexplained: float, n_rows: int) -> float:
+    """Return the γ whose ridge regression has the least generalised cross-validation error.
+
+    The error is RSS / (n − 1 − df)² at the penalty γ / (1 − γ). Leaving out the 1, which is the
+    intercept's, drives γ to 0 whenever there are more features than rows.
+    """
+    damped = _ODDS[:, None] / (eigenvalues + _ODDS[:, None])
+    freedom = max(n_rows - 1 - len(eigenvalues), 0) + damped.sum(axis=1)
+    error = (unexplained + damped**2 @ explained) / freedom**2
+    # On wide data the curve is flat for small γ. Among equals, more shrinkage is the safer.
+    odds = _ODDS[np.flatnonzero(error <= error.min() * (1 + _SLACK))[-1]]
+    return float(odds / (1 + odds))
+
+
+def _regression_spectrum(spread: Spread) -> tuple[Floats, Floats]:
+    """Return the total covariance's nonzero eigenvalues, and what each direction explains.
+
+    That is its sum of squares in a regression of the orthonormal class indicators, of which
+    there are K − 1 in all.
+    """
+    moments = spread.moments
+    target = spread.target(spread.within)
+    scale = reciprocal_root(np.where(target > 0, target, spread.total / spread.n_rows))
+    if moments.kept is None:
+        matrix, columns = spread.total_covariance(scale), (spread.between * scale).T
+    else:
+        rows, owners = spread.total_rows(scale), moments.kept.owners
+        matrix, columns = (rows @ rows.T).T, np.zeros((len(rows), moments.n_classes))
+        shares = moments.kept.weights / moments.weights[owners]
+        columns[np.arange(len(rows)), owners] = np.sqrt(shares)
+    eigenvalues, squares = _spectrum(matrix, columns)
+    real = eigenvalues > tolerance(moments.n_features) * max(eigenvalues[-1] / 16, 1)
+    eigenvalues, squares = eigenvalues[real], squares[real]
+    return eigenvalues, squares / eigenvalues if moments.kept is None else squares
+
+
+def _spectrum(matrix: Floats, columns: Floats) -> tuple[Floats, Floats]:
+    """Return the eigenvalues of `matrix`, which is overwritten, and |columnsᵀu|² for each vector u.
+
+    The columns are carried into the tridiagonal basis, which spares forming the vectors.
+    """
+    size = len(matrix)
+    if size == 1:
+        return matrix[0], (columns**2).sum(axis=1)
+    reflectors, diagonal, beside, tau, _ = lapack.dsytrd(
+        matrix, lower=1, lwork=64 * size, overwrite_a=1
+    )
+    work = 64 * (columns.shape[1] + 65)
+    turned = lapack.dormqr("L", "T", reflectors[1:, :-1], tau, columns[1:], work)[0]
+    eigenvalues, vectors = eigh_tridiagonal(diagonal, beside, check_finite=False)
+    projected = vectors.T @ np.vstack([columns[:1], turned])
+    return eigenvalues, np.einsum("jk,jk->j", projected, projected)
+
+
+def _for_covariance(spread: Spread, fourth_moment: float | None) -> float:
+    """Return the OAS or Ledoit-Wolf estimate of the γ that best recovers the covariance."""
+    moments, n = spread.moments, spread.n_rows
+    scale = residual_scale(spread)
+    # Both are defined on the covariance that divides by n, whatever ddof is.
+    plain = scale * np.sqrt(spread.divisor / moments.weights.sum())
+    if moments.kept is None:
+        matrix = spread.standardised(plain)
+    else:
+        rows = spread.standardised_rows(plain)
+        matrix = rows @ rows.T
+        fourth_moment = float((np.diag(matrix) ** 2 / moments.kept.weights).sum())
+        fourth_moment *= moments.weights.sum()
+    size, square = np.count_nonzero(scale), float(np.einsum("ij,ij->", matrix, matrix))
+    distance = square - size
+    if spread.options.shrinkage == "oas":
+        noise = (square + size**2) / (n + 1)
+    elif fourth_moment is None:
+        raise InputError(
+            'shrinkage="ledoit-wolf" needs a second pass over the rows, so it works only in fit, '
+            'on a source that can be read again. Use shrinkage="oas" or "auto", which need none.'
+        )
+    else:
+        noise = max(fourth_moment - square, 0.0) / n
+    return 1.0 if noise >= distance else float(noise / distance)

@@ -1,0 +1,180 @@
+"""The map that turns the regularised within-class covariance into the identity."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg import eigvalsh, lapack, solve_triangular
+
+from streamlda.errors import InputError
+from streamlda.solve.components import principal_axes, projected
+from streamlda.solve.singular import Completion, cholesky, complete, sound_cholesky
+from streamlda.solve.spread import Spread, add_to_diagonal
+from streamlda.stats.moments import Floats, Indices
+
+# With less of a unit variance on the diagonal than this, Woodbury's identity cancels to noise.
+LEAST_ADDED = 1e-10
+
+
+@dataclass(frozen=True)
+class Whitening:
+    """A linear map W with Wᵀ Σ W = I on the directions in use, held as steps that may be absent.
+
+    A row x becomes z = (x @ basis) * scale, then z − z Hᵀ mixing H, then z L⁻ᵀ.
+
+    Attributes
+    ----------
+    scale : (p,) standardising multipliers, 0 for a constant feature.
+    basis : (d, p) principal axes.
+    directions, mixing : H, (q, p), and a (q, q) matrix. With no mixing, H is orthonormal and is
+        projected out. With it, H is made of training rows.
+    factor : (p, p) the lower Cholesky factor L.
+    """
+
+    scale: Floats
+    basis: Floats | None = None
+    directions: Floats | None = None
+    mixing: Floats | None = None
+    factor: Floats | None = None
+
+    @property
+    def holds_rows(self) -> bool:
+        return self.mixing is not None
+
+    def apply(self, rows: Floats) -> Floats:
+        """Return rows @ W, whose squared lengths are the Mahalanobis distances of centred rows."""
+        rows = (rows if self.basis is None else rows @ self.basis) * self.scale
+        rows = self._deflated(rows, self.mixing)
+        return rows if self.factor is None else self._solved(rows, "N")
+
+    def pull_back(self, whitened: Floats) -> Floats:
+        """Return whitened @ Wᵀ, so that pull_back(apply(x)) = x Σ⁻¹."""
+        rows = whitened if self.factor is None else self._solved(whitened, "T")
+        rows = self._deflated(rows, None if self.mixing is None else self.mixing.T) * self.scale
+        return rows if self.basis is None else rows @ self.basis.T
+
+    def condition_number(self) -> float:
+        """Return the ratio of the extreme eigenvalues of the standardised covariance."""
+        if self.factor is not None:
+            return condition_number(self.factor)
+        if self.mixing is None or self.directions is None:
+            return 1.0
+        return float(1 + eigvalsh(self.directions @ self.directions.T, check_finite=False)[-1])
+
+    def _deflated(self, rows: Floats, mixing: Floats | None) -> Floats:
+        if self.directions is None:
+            return rows
+        along = rows @ self.directions.T
+        return rows - (along if mixing is None else along @ mixing) @ self.directions
+
+    def _solved(self, rows: Floats, trans: str) -> Floats:
+        return solve_triangular(self.factor, rows.T, lower=True, trans=trans, check_finite=False).T
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What whitening found out about the features.
+
+    Attributes
+    ----------
+    rank : the number of independent directions in use.
+    dropped : features that are constant, or combinations of earlier ones.
+    leaks : features that separate classes, alone or together, and never vary inside one.
+    """
+
+    rank: int
+    dropped: Indices
+    leaks: Indices
+
+    @classmethod
+    def of(cls, spread: Spread, completion: Completion | None = None) -> "Findings":
+        rank = int(np.count_nonzero(spread.total))
+        dropped, leaks = np.flatnonzero(~spread.varying), np.flatnonzero(spread.separating)
+        if completion is None:
+            return cls(rank, dropped, leaks)
+        # With too few rows every feature is a combination of others, which says nothing of it.
+        if spread.n_rows > rank:
+            dropped = np.union1d(dropped, completion.dependent())
+        rank -= len(completion.empty)
+        if spread.n_rows - spread.moments.n_classes >= rank:
+            leaks = np.union1d(leaks, completion.leaks())
+        return cls(rank, dropped, leaks)
+
+    def in_features_of(self, spread: Spread) -> "Findings":
+        """Return findings on principal components as findings on the features behind them."""
+        return replace(Findings.of(spread), rank=self.rank)
+
+
+def whiten(spread: Spread, shrinkage: float) -> tuple[Whitening, Findings]:
+    """Return the whitening of (1 − γ) S + diag(δ), by the cheapest route that the moments allow."""
+    added = spread.added(spread.within, shrinkage)
+    scale = spread.scale((1 - shrinkage) * spread.within + added)
+    if spread.options.diagonal or shrinkage == 1 or not scale.any():
+        return Whitening(scale), Findings.of(spread)
+    if spread.moments.kept is None:
+        factor, completion = pooled_factor(spread, shrinkage, scale)
+        whitening = Whitening(scale, directions=empty_directions(completion), factor=factor)
+        return whitening, Findings.of(spread, completion)
+    if (added * scale**2)[spread.varying].min() >= LEAST_ADDED:
+        return _in_row_space(spread, shrinkage, spread.scale(added)), Findings.of(spread)
+    if spread.options.ridge:
+        raise InputError(
+            f"ridge={spread.options.ridge:g} is too small beside these variances to regularise "
+            'more features than rows. Raise it, or use shrinkage="auto".'
+        )
+    basis = principal_axes(spread, scale) * scale[:, None]
+    whitening, findings = whiten(projected(spread, basis, per_class=False), 0.0)
+    return replace(whitening, basis=basis), findings.in_features_of(spread)
+
+
+def pooled_factor(
+    spread: Spread, shrinkage: float, scale: Floats
+) -> tuple[Floats, Completion | None]:
+    """Return the Cholesky factor of the standardised covariance, completed if it is singular."""
+    factor = sound_cholesky(regularised(spread, shrinkage, scale))
+    if factor is not None:
+        return factor, None
+    between = spread.between * scale
+    completion = complete(regularised(spread, shrinkage, scale), between, spread.n_rows)
+    matrix = regularised(spread, shrinkage, scale)
+    matrix += (completion.filling.T @ completion.filling).T
+    factor = cholesky(matrix)
+    if factor is None:
+        raise InputError(
+            "The columns are so nearly dependent that float64 cannot tell their directions "
+            "apart. Use a little shrinkage, such as shrinkage=1e-6."
+        )
+    return factor, completion
+
+
+def regularised(spread: Spread, shrinkage: float, scale: Floats) -> Floats:
+    """Return the regularised pooled covariance, standardised, with 1 for each constant feature."""
+    matrix = spread.standardised(scale * np.sqrt(1 - shrinkage))
+    return add_to_diagonal(matrix, spread.added(spread.within, shrinkage) * scale**2 + (scale == 0))
+
+
+def empty_directions(completion: Completion | None) -> Floats | None:
+    return completion.empty if completion is not None and len(completion.empty) else None
+
+
+def condition_number(factor: Floats) -> float:
+    """Return the condition number of L Lᵀ scaled to a unit diagonal."""
+    factor = factor / np.linalg.norm(factor, axis=1)[:, None]
+    spreads = np.linalg.svd(factor, compute_uv=False)
+    return float((spreads[0] / spreads[-1]) ** 2)
+
+
+def inverse_factor(matrix: Floats) -> Floats:
+    """Return L⁻¹ where L Lᵀ = matrix, which must be definite."""
+    return lapack.dtrtri(np.linalg.cholesky(matrix), lower=1)[0]
+
+
+def _in_row_space(spread: Spread, shrinkage: float, scale: Floats) -> Whitening:
+    """Whiten I + HᵀH with n × n matrices alone.
+
+    With C Cᵀ = I + H Hᵀ, Andrews' square root W = I − Hᵀ C⁻ᵀ (C + I)⁻¹ H has W Wᵀ = (I + HᵀH)⁻¹.
+    """
+    rows = spread.standardised_rows(scale * np.sqrt(1 - shrinkage))
+    factor = np.linalg.cholesky(add_to_diagonal(rows @ rows.T, 1))
+    inner = lapack.dtrtri(add_to_diagonal(factor.copy(), 1), lower=1)[0]
+    mixing = solve_triangular(factor, inner, lower=True, trans="T", check_finite=False)
+    return Whitening(scale, directions=rows, mixing=mixing)
