@@ -32,6 +32,11 @@ class Place:
         rows = self.rows[index] if isinstance(self.rows, np.ndarray) else index + self.rows
         return replace(self, rows=rows)
 
+    def after(self, count: int) -> "Place":
+        """Return the place of the rows that follow the first `count`."""
+        rows = self.rows[count:] if isinstance(self.rows, np.ndarray) else self.rows + count
+        return Place(self.name, rows, self.unit, self.base)
+
     def error(self, index: int, column: object, problem: str) -> InputError:
         """Return the error for the row at `index` and, unless it is None, one column."""
         position = self.rows[index] if isinstance(self.rows, np.ndarray) else self.rows + index

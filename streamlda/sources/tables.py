@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 import pyarrow as pa
 
+from streamlda.features.names import match_names  # noqa: F401
 from streamlda.features.place import Place
 
 if TYPE_CHECKING:
@@ -32,10 +33,14 @@ class Plan:
     ----------
     batch_bytes : the size to aim for in one decoded batch.
     portable : the partitions go to other processes, so they hold places to read, never data.
+    workers : how many partitions are worked on at once.
+    memory : the bytes that one worker may hold, where a format cannot be read in batches.
     """
 
     batch_bytes: int = 16 << 20
     portable: bool = False
+    workers: int = 1
+    memory: int = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -94,15 +99,3 @@ class Table(Protocol):
 
     def parts(self, request: Request) -> Iterator[TablePart]:
         """Yield the pieces in row order. The same request always gives the same pieces."""
-
-
-def match_names(wanted: list[str], present: list[str]) -> dict[str, str]:
-    """Map each wanted name to the column that has it, exactly or else in another letter case."""
-    exact = set(present)
-    if exact.issuperset(wanted):
-        return {name: name for name in wanted}
-    folded: dict[str, list[str]] = {}
-    for name in exact.difference(wanted):
-        folded.setdefault(name.strip().casefold(), []).append(name)
-    found = {n: [n] if n in exact else folded.get(n.strip().casefold(), []) for n in wanted}
-    return {name: matches[0] for name, matches in found.items() if len(matches) == 1}

@@ -50,7 +50,11 @@ class Design:
         """Whether `concatenate` can put these two together."""
         return sparse.issparse(self.numbers) == sparse.issparse(other.numbers) and (
             self.layout is other.layout
-            or list(self.layout.kinds.items()) == list(other.layout.kinds.items())
+            or (
+                list(self.layout.kinds.items()) == list(other.layout.kinds.items())
+                and self.numbers.shape[1] == other.numbers.shape[1]
+                and [v.name for v in self.layout.numbers] == [v.name for v in other.layout.numbers]
+            )
         )
 
     def reduce(self, keeps: Keeps, may_keep_rows: bool = True) -> Statistics:

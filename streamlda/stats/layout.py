@@ -10,8 +10,8 @@ import numpy as np
 from streamlda.errors import InputError, listing, quoted
 from streamlda.stats.moments import Indices
 
-# Kinds of column that give no features: one with no values, and one with too many levels.
-EMPTY, CROWDED = "empty", "crowded"
+# Kinds of column that give no features: no values, too many levels, or a type with no encoding.
+EMPTY, CROWDED, OTHER = UNUSED = "empty", "crowded", "other"
 
 
 class Variable(NamedTuple):
@@ -55,8 +55,8 @@ class Layout:
 
     Attributes
     ----------
-    kinds : each table column's kind: number, boolean, list:N, text, hashed, timestamp, date,
-        empty or crowded. Empty for arrays.
+    kinds : each table column's kind: number, boolean, list:N, text, hashed, timestamp,
+        timestamp:ZONE, date, time, empty, crowded or other. Empty for arrays.
     variables : what the columns became.
     width : the number of columns of an array, which has no variables.
     chosen : the features kept by `select`, if those are not whole columns.
@@ -110,7 +110,7 @@ class Layout:
         return not self.named or (
             self.chosen is None
             and not (self.categories or self.flagged)
-            and not {EMPTY, CROWDED} & set(self.kinds.values())
+            and set(self.kinds.values()).isdisjoint(UNUSED)
         )
 
     def groups(self) -> dict[str, Indices]:
@@ -130,7 +130,7 @@ class Layout:
         features = list(features)
         if not self.named:
             return Layout(width=len(features))
-        whole = _arranged({c: self.kinds[c] for c in self.columns_of(features)}, self.variables)
+        whole = arranged({c: self.kinds[c] for c in self.columns_of(features)}, self.variables)
         chosen = tuple(whole.positions[self.features[j]] for j in features)
         return whole if chosen == tuple(range(whole.n_features)) else replace(whole, chosen=chosen)
 
@@ -163,10 +163,12 @@ class Layout:
         kinds = {c: _common_kind(c, kind, other.kinds[c]) for c, kind in self.kinds.items()}
         ours, theirs = ({v.name: v for v in side.variables} for side in (self, other))
         variables = [_united(ours.get(name), theirs.get(name)) for name in ours | theirs]
+        # A list's items keep their order even where one side had no values for some.
+        variables.sort(key=_item_number)
         for variable in variables:
             if kinds[variable.column] == "text" and is_crowded(variable.levels, max_categories):
                 kinds[variable.column] = CROWDED
-        return _arranged(kinds, variables)
+        return arranged(kinds, variables)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -204,10 +206,16 @@ def columns_differ(earlier: Iterable[str], later: Iterable[str], where: str = ""
     )
 
 
-def _arranged(kinds: Mapping[str, str], variables: Iterable[Variable]) -> Layout:
+def arranged(kinds: Mapping[str, str], variables: Iterable[Variable]) -> Layout:
+    """Return the layout with its variables in column order, less those of crowded columns."""
     order = {column: j for j, column in enumerate(kinds) if kinds[column] != CROWDED}
     kept = (variable for variable in variables if variable.column in order)
     return Layout(kinds, tuple(sorted(kept, key=lambda variable: order[variable.column])))
+
+
+def _item_number(variable: Variable) -> int:
+    suffix = variable.name[len(variable.column) :]
+    return int(suffix[1:-1]) if suffix.startswith("[") else 0
 
 
 def _common_kind(column: str, ours: str, theirs: str) -> str:
@@ -219,6 +227,13 @@ def _common_kind(column: str, ours: str, theirs: str) -> str:
         return CROWDED
     if {ours, theirs} == {"number", "boolean"}:
         return "number"
+    if ours.startswith("timestamp") and theirs.startswith("timestamp"):
+        if "timestamp" in (ours, theirs):
+            return max(ours, theirs, key=len)
+        raise InputError(
+            f"Column {quoted(column)} has times in more than one zone. "
+            "Choose one with --timezone (Features(timezone=...) in Python)."
+        )
     raise InputError(
         f"Column {quoted(column)} is of kind {ours} in some rows and {theirs} in others. Give it "
         "one type, or mark it as categorical if it holds codes."

@@ -1,0 +1,99 @@
+"""Rows as a source delivers them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from streamlda.features.columns import text_codes
+from streamlda.features.hashing import text_keys, uniform
+from streamlda.features.place import Place
+from streamlda.stats.labels import Coded
+from streamlda.stats.moments import Floats, Indices
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of a source.
+
+    Attributes
+    ----------
+    X : a 2-D array, a CSR matrix, or an Arrow table of the feature columns.
+    extra : columns that are copied to the output.
+    groups : each row's group, which splits and folds keep together.
+    skipped : how many rows were passed over on the way here, by reason.
+    salt : tells apart rows at the same position in different files.
+    cut_label : the label of a last line that had no line end, if this batch holds one.
+    """
+
+    X: Any
+    y: Coded | None = None
+    weights: Floats | None = None
+    place: Place = Place("X")  # noqa: RUF009
+    extra: pa.Table | None = None
+    groups: pa.Array | None = None
+    skipped: Mapping[str, int] = field(default_factory=dict)
+    salt: int = 0
+    cut_label: str | None = None
+
+    def __len__(self) -> int:
+        return int(self.X.shape[0])
+
+    def take(self, index: Indices, reason: str | None = None) -> "Batch":
+        """Return the rows at `index`. With a `reason`, count the others as skipped."""
+        skipped = self.skipped
+        if reason is not None and len(index) < len(self):
+            skipped = Counter(skipped) + Counter({reason: len(self) - len(index)})
+        return replace(
+            self,
+            X=self.X.take(index) if isinstance(self.X, pa.Table) else self.X[index],
+            y=None if self.y is None else self.y.take(index),
+            weights=None if self.weights is None else self.weights[index],
+            place=self.place.take(index),
+            extra=None if self.extra is None else self.extra.take(index),
+            groups=None if self.groups is None else self.groups.take(index),
+            skipped=skipped,
+        )
+
+    def where(self, keep: np.ndarray, reason: str) -> "Batch":
+        return self if keep.all() else self.take(np.flatnonzero(keep), reason)
+
+    def hashes(self, seed: int = 0, by_group: bool = True) -> Floats:
+        """Return a stable number in [0, 1) for each row, from its group or else its position."""
+        if self.groups is None or not by_group:
+            return uniform(self.place.positions(len(self)), seed + (self.salt << 16))
+        codes, texts = text_codes(self.groups, plain=True)
+        return uniform(text_keys(texts), seed).take(codes)
+
+
+def join(batches: list[Batch], name: str = "the sample") -> Batch:
+    """Return the features, labels and weights of several batches as one."""
+    first, parts = batches[0], [batch.X for batch in batches]
+    if isinstance(first.X, pa.Table):
+        X = pa.concat_tables(map(_decoded, parts), promote_options="permissive").combine_chunks()
+    else:
+        X = sparse.vstack(parts, "csr") if sparse.issparse(first.X) else np.concatenate(parts)
+    labels = [batch.y for batch in batches if batch.y is not None]
+    weights = [batch.weights for batch in batches if batch.weights is not None]
+    return Batch(
+        X,
+        Coded.concatenate(labels) if labels else None,
+        np.concatenate(weights) if weights else None,
+        Place(name),
+    )
+
+
+def _decoded(table: pa.Table) -> pa.Table:
+    """Files differ in how they store text and flags, so settle on one way before joining."""
+    columns = []
+    for column in table.columns:
+        if column.null_count == len(column):
+            column = pa.nulls(len(column))
+        elif pa.types.is_dictionary(column.type) or pa.types.is_string_view(column.type):
+            column = column.cast(pa.large_string())
+        columns.append(column)
+    return pa.table(columns, names=table.column_names)

@@ -1,0 +1,80 @@
+"""Cache-sized blocks of encoded rows, and the products that models take of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from streamlda.stats.dense import subtract_row
+from streamlda.stats.moments import Floats, Indices
+
+
+@dataclass(frozen=True)
+class Block:
+    """A few rows whose features are the columns of a dense array or a CSR matrix."""
+
+    numbers: Any
+
+    def __len__(self) -> int:
+        return int(self.numbers.shape[0])
+
+    def centred(self, centre: Floats) -> Floats:
+        """Return X − centre as a new dense array."""
+        if sparse.issparse(self.numbers):
+            return self.numbers.toarray() - centre
+        if self.numbers.dtype == np.float64 and (self.numbers.shape[1] >= 64 or len(self) < 512):
+            return self.numbers - centre
+        block = self.numbers.astype(float)
+        subtract_row(block, centre)
+        return block
+
+    def project(self, centre: Floats, matrix: Floats) -> Floats:
+        """Return (X − centre) @ matrix."""
+        if sparse.issparse(self.numbers):
+            return self.numbers @ matrix - centre @ matrix
+        return self.centred(centre) @ matrix
+
+    def back_project(self, centre: Floats, values: Floats) -> Floats:
+        """Return (X − centre)ᵀ @ values."""
+        if sparse.issparse(self.numbers):
+            return self.numbers.T @ values - np.multiply.outer(centre, values.sum(axis=0))
+        return self.centred(centre).T @ values
+
+
+@dataclass(frozen=True)
+class MixedBlock(Block):
+    """Rows with dense numbers at the features `dense_at`, and flags and levels kept sparse.
+
+    `unseen` lists rows and the features of a category for which they count as `average`.
+    """
+
+    dense_at: Indices
+    thin_at: Indices
+    thin: Any
+    unseen: list[tuple[Indices, Indices]]
+    average: Floats
+
+    def centred(self, centre: Floats) -> Floats:
+        block = np.empty((len(self), len(centre)))
+        block[:, self.dense_at] = self.numbers
+        block[:, self.thin_at] = self.thin.toarray()
+        for rows, features in self.unseen:
+            block[np.ix_(rows, features)] = self.average[features]
+        block -= centre
+        return block
+
+    def project(self, centre: Floats, matrix: Floats) -> Floats:
+        result = Block(self.thin).project(centre[self.thin_at], matrix[self.thin_at])
+        result += Block(self.numbers).project(centre[self.dense_at], matrix[self.dense_at])
+        for rows, features in self.unseen:
+            result[rows] += self.average[features] @ matrix[features]
+        return result
+
+    def back_project(self, centre: Floats, values: Floats) -> Floats:
+        result = np.empty((len(centre), *values.shape[1:]))
+        for part, at in ((self.numbers, self.dense_at), (self.thin, self.thin_at)):
+            result[at] = Block(part).back_project(centre[at], values)
+        for rows, features in self.unseen:
+            result[features] += np.multiply.outer(self.average[features], values[rows].sum(axis=0))
+        return result

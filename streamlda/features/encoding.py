@@ -1,0 +1,203 @@
+"""How a fitted model sees new rows."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from scipy import sparse
+
+from streamlda.errors import InputError
+from streamlda.features.batch import Batch
+from streamlda.features.blocks import Block, MixedBlock
+from streamlda.features.columns import NUMERIC_KINDS, categories, kind_of
+from streamlda.features.encoder import as_record_batch, missing_error
+from streamlda.features.names import require_names
+from streamlda.features.numbers import (
+    NumberColumns,
+    array_as_table,
+    check_numbers,
+    number_variables,
+)
+from streamlda.features.options import Features
+from streamlda.stats.dense import BLOCK_VALUES
+from streamlda.stats.layout import UNUSED, Feature, Layout
+from streamlda.stats.moments import Floats, Indices
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Turns batches into blocks of a fixed set of features.
+
+    Attributes
+    ----------
+    centre : the training average of each feature, which stands in for unseen values.
+    subset : for arrays, the columns to keep of the `layout.width` that arrive.
+    """
+
+    features: Features
+    layout: Layout
+    centre: Floats
+    subset: Indices | None = None
+
+    @cached_property
+    def kinds(self) -> dict[str, str]:
+        """The table columns that the features are made from, with their kinds."""
+        return {name: kind for name, kind in self.layout.kinds.items() if kind not in UNUSED}
+
+    def select(self, features: Iterable[int]) -> "Encoding":
+        """Return the encoding of some features, which reads only their columns from a table."""
+        index = np.fromiter(features, np.intp)
+        if not self.layout.named:
+            subset = index if self.subset is None else self.subset[index]
+            return replace(self, centre=self.centre[index], subset=subset)
+        return Encoding(self.features, self.layout.select(index), self.centre[index])
+
+    def blocks(self, batch: Batch, width: int = 0) -> Iterator[tuple[slice, Block]]:
+        """Yield checked blocks small enough that rows of `width` numbers stay in cache."""
+        X = batch.X
+        if isinstance(X, pa.Table) and not self.layout.named:
+            X = self._table_as_array(batch)
+        elif not isinstance(X, pa.Table) and not self._takes_arrays:
+            self._check_width(X.shape[1], len(self.layout.kinds))
+            X = array_as_table(X, list(self.layout.kinds))
+        if isinstance(X, pa.Table):
+            yield from self._table_blocks(replace(batch, X=X), width)
+            return
+        self._check_width(X.shape[1], self.layout.n_features)
+        stored = X.nnz // max(len(batch), 1) if sparse.issparse(X) else len(self.centre)
+        for rows in _slices(len(batch), max(width, stored), len(self.centre)):
+            numbers = X[rows] if self.subset is None else X[rows][:, self.subset]
+            check_numbers(numbers, batch.place.after(rows.start), self.subset)
+            yield rows, Block(numbers)
+
+    @cached_property
+    def _takes_arrays(self) -> bool:
+        return not self.layout.named or (self.layout.is_plain and not self.features.changes_numbers)
+
+    def _check_width(self, found: int, expected: int) -> None:
+        if found != expected:
+            raise InputError(
+                f"X has {found} features, but streamlda is expecting {expected} features as input."
+            )
+
+    def _table_as_array(self, batch: Batch) -> NDArray:
+        """A model fitted on an array knows no names, so it takes a table's columns in order."""
+        schema = batch.X.schema
+        kinds = {field.name: kind_of(field.name, field.type, self.features) for field in schema}
+        columns = NumberColumns(schema, kinds, self.features)
+        return columns.stack(as_record_batch(batch.X), batch.place)[0]
+
+    @cached_property
+    def _slots(self) -> "_Slots":
+        return _Slots(self)
+
+    def _table_blocks(self, batch: Batch, width: int) -> Iterator[tuple[slice, Block]]:
+        if not len(batch):
+            return
+        slots, table = self._slots, batch.X
+        if table.column_names != slots.columns:
+            found = require_names(slots.columns, table.column_names, batch.place.name)
+            table = table.select(list(found.values())).rename_columns(slots.columns)
+        rows = as_record_batch(table)
+        matrix, _ = NumberColumns(rows.schema, slots.numeric, slots.features).stack(
+            rows, batch.place
+        )
+        matrix = matrix[:, slots.stacked_at]
+        check_numbers(matrix, batch.place, slots.number_names, allow_nan=True)
+        if self.features.missing == "error" and (missing := np.isnan(matrix)).any():
+            raise missing_error(batch, missing, slots.number_names)
+        levels = slots.level_columns(rows, batch)
+        stored = matrix.shape[1] + len(levels)
+        for part in _slices(len(batch), max(width, stored), len(self.centre)):
+            yield part, slots.block(matrix[part], levels[:, part])
+
+
+def _slices(count: int, width: int, n_features: int) -> Iterator[slice]:
+    # With many features, each block must be long enough to pay for reading the model's matrices.
+    step = max(BLOCK_VALUES // max(width, 1), min(512, n_features, (1 << 22) // max(width, 1)), 1)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+class _Slots:
+    """Where each variable of a table goes among the features."""
+
+    IGNORED, UNSEEN = -1, -2
+
+    def __init__(self, encoding: Encoding) -> None:
+        layout, self.average = encoding.layout, encoding.centre
+        self.kinds, self.columns = encoding.kinds, list(encoding.kinds)
+        self.features = encoding.features.naming(self.columns)
+        self.numeric = {c: k for c, k in self.kinds.items() if k.partition(":")[0] in NUMERIC_KINDS}
+        self.number_names = [variable.name for variable in layout.numbers]
+        widths = {c: int(k[5:]) for c, k in self.numeric.items() if k.startswith("list")}
+        stacked = {v.name: j for j, v in enumerate(number_variables(self.numeric, widths))}
+        whole = len(stacked) == len(self.number_names)
+        self.stacked_at = slice(None) if whole else [stacked[name] for name in self.number_names]
+        values, flags = (
+            np.array(
+                [layout.positions.get(Feature(n, role), -1) for n in self.number_names], np.intp
+            )
+            for role in ("value", "flag")
+        )
+        self.fills = np.array(
+            [
+                self.average[at] if v.fill is None else v.fill
+                for at, v in zip(values, layout.numbers, strict=True)
+            ]
+        )
+        self.used = slice(None) if (values >= 0).all() else values >= 0
+        self.dense_at = values[self.used]
+        self.thin_at = np.setdiff1d(np.arange(layout.n_features), self.dense_at)
+        # Index −1, a feature that was not selected, finds the IGNORED at the end.
+        slot = np.full(layout.n_features + 1, self.IGNORED, np.int32)
+        slot[self.thin_at] = np.arange(len(self.thin_at))
+        self.flag_slots = slot[flags]
+        self.level_slots = {
+            v.name: {
+                level: int(slot[layout.positions.get(Feature(v.name, "level", level), -1)])
+                for level in v.levels or ()
+            }
+            for v in layout.categories
+        }
+        groups = layout.groups() if layout.categories else {}
+        self.level_features = [groups.get(name, np.zeros(0, np.intp)) for name in self.level_slots]
+        self.is_plain = np.array_equal(self.dense_at, np.arange(layout.n_features))
+
+    def level_columns(self, rows: pa.RecordBatch, batch: Batch) -> Indices:
+        """Return, for each category and row, the slot of its level."""
+        result = np.empty((len(self.level_slots), len(rows)), np.int32)
+        filling = iter(result)
+        for column, kind in self.kinds.items():
+            if column not in self.numeric:
+                for name, codes, levels in categories(
+                    rows[column], column, kind, self.features, batch.place
+                ):
+                    lookup = [self.level_slots[name].get(level, self.UNSEEN) for level in levels]
+                    np.array(lookup, np.int32).take(codes, out=next(filling), mode="clip")
+        return result
+
+    def block(self, numbers: NDArray, levels: Indices) -> Block:
+        count, missing = len(numbers), np.isnan(numbers)
+        has_holes = bool(missing.any())
+        if has_holes:
+            numbers = np.where(missing, self.fills, numbers)
+        if self.is_plain:
+            return Block(numbers[:, self.used])
+        slots = np.ascontiguousarray(levels.T).ravel()
+        edges = np.arange(count + 1, dtype=np.int32) * np.int32(len(levels))
+        shape = (count, len(self.thin_at))
+        thin = sparse.csr_array(((slots >= 0).astype(float), slots.clip(0), edges), shape)
+        if has_holes:
+            columns, rows = np.nonzero(missing.T & (self.flag_slots >= 0)[:, None])
+            thin += sparse.csr_array((np.ones(len(rows)), (rows, self.flag_slots[columns])), shape)
+        unseen = [
+            (np.flatnonzero(row == self.UNSEEN), features)
+            for row, features in zip(levels, self.level_features, strict=True)
+            if row.min() == self.UNSEEN
+        ]
+        return MixedBlock(
+            numbers[:, self.used], self.dense_at, self.thin_at, thin, unseen, self.average
+        )

@@ -1,0 +1,32 @@
+"""Hashes that are the same on every machine and in every release."""
+
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamlda.stats.moments import Floats
+
+
+def mix(values: NDArray, seed: int = 0) -> NDArray[np.uint64]:
+    """Return the SplitMix64 hash of each whole number."""
+    mixed = values.astype(np.uint64)
+    mixed += np.uint64(seed * 0xD1342543DE82EF95 % 2**64)
+    mixed += np.uint64(1)
+    mixed *= np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def uniform(values: NDArray, seed: int = 0) -> Floats:
+    """Return a number in [0, 1) for each whole number."""
+    return (mix(values, seed) >> np.uint64(11)).view(np.int64) * 2.0**-53
+
+
+def text_keys(texts: Iterable[str | None]) -> NDArray[np.int64]:
+    keys = (zlib.crc32((text or "").encode()) for text in texts)
+    return np.fromiter(keys, np.int64)

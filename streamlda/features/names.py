@@ -1,0 +1,26 @@
+"""Finding a column by name, whatever its letter case."""
+
+from collections.abc import Sequence
+
+from streamlda.errors import unknown_name
+
+
+def match_names(wanted: Sequence[str], present: Sequence[str]) -> dict[str, str]:
+    """Map each wanted name to the column that has it, exactly or else in another letter case."""
+    exact = set(present)
+    if exact.issuperset(wanted):
+        return {name: name for name in wanted}
+    folded: dict[str, list[str]] = {}
+    for name in exact.difference(wanted):
+        folded.setdefault(name.strip().casefold(), []).append(name)
+    found = {n: [n] if n in exact else folded.get(n.strip().casefold(), []) for n in wanted}
+    return {name: matches[0] for name, matches in found.items() if len(matches) == 1}
+
+
+def require_names(wanted: Sequence[str], present: Sequence[str], where: str = "") -> dict[str, str]:
+    """Return `match_names`, or raise for the first name that has no column."""
+    found = match_names(wanted, present)
+    for name in wanted:
+        if name not in found:
+            raise unknown_name("column", name, present, where)
+    return found

@@ -1,0 +1,123 @@
+"""A table's numeric columns as one matrix, and the check that numbers are usable."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from scipy import sparse
+
+from streamlda.features.columns import as_numbers, list_matrix
+from streamlda.features.options import Features
+from streamlda.features.place import Place
+from streamlda.stats.layout import Variable
+
+# Sums of the squares of larger numbers can overflow.
+LARGEST = 1e140
+
+_READY = {pa.from_numpy_dtype(np.dtype(code)) for code in "bBhHiIlLqQfd"}
+
+
+class NumberColumns:
+    """Stacks the numeric columns of tables that share a schema. Missing values become NaN."""
+
+    def __init__(self, schema: pa.Schema, kinds: dict[str, str], features: Features) -> None:
+        self._features = features
+        self.names = list(kinds)
+        self._lists = {
+            j: int(kind[5:]) if kind[5:] else None
+            for j, kind in enumerate(kinds.values())
+            if kind.startswith("list")
+        }
+        types = dict(zip(schema.names, schema.types, strict=True))
+        self._awkward = [
+            j for j, name in enumerate(kinds) if types[name] not in _READY and j not in self._lists
+        ]
+        self._is_whole_table = self.names == schema.names
+
+    def stack(self, rows: pa.RecordBatch, place: Place) -> tuple[NDArray, dict[str, int]]:
+        """Return the matrix, after `clip` and `log`, and the width of each list column."""
+        if not self.names:
+            return np.empty((len(rows), 0)), {}
+        rows = rows if self._is_whole_table else rows.select(self.names)
+        if self._awkward:
+            columns = rows.columns
+            for j in self._awkward:
+                columns[j] = as_numbers(columns[j], self.names[j], place)
+            rows = pa.record_batch(columns, names=self.names)
+        pieces, widths, start = [], {}, 0
+        for j in [*self._lists, len(self.names)]:
+            if j > start:
+                run = rows.select(range(start, j)) if self._lists else rows
+                pieces.append(run.to_tensor(null_to_nan=True, row_major=False).to_numpy())
+            if j in self._lists:
+                pieces.append(list_matrix(rows.column(j), self.names[j], place, self._lists[j]))
+                widths[self.names[j]] = pieces[-1].shape[1]
+            start = j + 1
+        matrix = pieces[0] if len(pieces) == 1 else np.hstack(pieces)
+        return self._transformed(matrix, widths), widths
+
+    def _transformed(self, matrix: NDArray, widths: dict[str, int]) -> NDArray:
+        limits, log = self._features.limits, self._features.log
+        if not (limits or log):
+            return matrix
+        matrix, start = matrix.astype(float), 0
+        for name in self.names:
+            part = matrix[:, start : start + widths.get(name, 1)]
+            if name in limits:
+                part.clip(*limits[name], out=part)
+            if name in log:
+                np.copysign(np.log1p(abs(part)), part, out=part)
+            start += part.shape[1]
+        return matrix
+
+
+def number_variables(columns: Iterable[str], widths: dict[str, int]) -> list[Variable]:
+    """Return what each column of the stacked matrix is."""
+    return [
+        Variable(part, name)
+        for name in columns
+        for part in ([f"{name}[{j}]" for j in range(widths[name])] if name in widths else [name])
+    ]
+
+
+def array_as_table(X: Any, names: Sequence[str]) -> pa.Table:
+    X = X.toarray() if sparse.issparse(X) else X
+    return pa.table(list(np.ascontiguousarray(X.T)), names=list(names))
+
+
+def surely_usable(values: NDArray) -> bool:
+    """Whether every value is finite and small enough. Quick, and now and then wrongly False."""
+    if values.dtype.kind != "f":
+        return True
+    flat = values.ravel(order="K")
+    if flat.dtype.itemsize == 2:
+        return bool(np.isfinite(flat).all())
+    return bool(float(np.vdot(flat, flat)) < LARGEST**2)
+
+
+def check_numbers(X: Any, place: Place, names: Any = None, allow_nan: bool = False) -> None:
+    """Raise for the first value that is NaN, infinite or too large, with its row and column."""
+    values = X.data if sparse.issparse(X) else X
+    if surely_usable(values):
+        return
+    largest = np.float64(LARGEST)
+    if allow_nan and not any(abs(f.reduce(values, None)) > largest for f in (np.fmin, np.fmax)):
+        return
+    bad = abs(values) > largest if allow_nan else ~(abs(values) <= largest)
+    if not bad.any():
+        return
+    first = int(bad.argmax())
+    if sparse.issparse(X):
+        row, column = int(np.searchsorted(X.indptr, first, "right")) - 1, int(X.indices[first])
+    else:
+        row, column = divmod(first, X.shape[1])
+    value = values.flat[first]
+    if np.isnan(value):
+        problem = "the value is NaN. Remove it, or pass a table, where it counts as missing."
+    elif np.isinf(value):
+        problem = f"the value is {value} (infinity). Fix or remove it."
+    else:
+        problem = f"{value:g} is too large to square; the limit is {LARGEST:g}. Rescale it."
+    raise place.error(row, column if names is None else names[column], problem)

@@ -1,0 +1,155 @@
+"""`Features`: the user's choices for turning table columns into numbers."""
+
+import zoneinfo
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from streamlda.errors import InputError, quoted
+from streamlda.features.names import match_names, require_names
+
+DEFAULT_BUCKETS = 256
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Features:
+    """How table columns become features. The choices are saved with the model.
+
+    Parameters
+    ----------
+    categorical : columns of numeric codes, to be one-hot encoded like text.
+    hashed : columns to keep however many levels they have, hashed into 256 buckets, or a dict
+        from column to its number of buckets.
+    log : columns to pass through sign(x) · log(1 + |x|).
+    clip : quantiles `(low, high)` at which to limit every numeric column, or one number q for
+        `(q, 1 − q)`. The limits are fixed once from a sample, and then stand here as a dict from
+        column to `(low, high)`, which may also be given directly.
+    missing : "flag" fills a missing number with the training mean and adds a flag feature,
+        "drop" skips its row, and "error" stops.
+    timezone : the zone for hour and weekday, such as "Europe/Paris". By default, the column's own
+        zone or the time as written. Times that carry no zone are always taken as written.
+    max_categories : a column with more levels than this is left out.
+    """
+
+    categorical: Sequence[str] = ()
+    hashed: Any = None
+    log: Sequence[str] = ()
+    clip: Any = None
+    missing: Literal["flag", "drop", "error"] = "flag"
+    timezone: str | None = None
+    max_categories: int = 256
+
+    def __post_init__(self) -> None:
+        hashed = self.hashed
+        if not isinstance(hashed, Mapping):
+            hashed = dict.fromkeys(_names(hashed), DEFAULT_BUCKETS)
+        tidy = {
+            "categorical": _names(self.categorical),
+            "log": _names(self.log),
+            "hashed": {str(c): _count("hashed", n, 2) for c, n in hashed.items()} or None,
+            "clip": _clip(self.clip),
+            "max_categories": _count("max_categories", self.max_categories, 1),
+        }
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+        if self.missing not in ("flag", "drop", "error"):
+            raise InputError(f'missing must be "flag", "drop" or "error", not {self.missing!r}.')
+        if self.timezone is not None:
+            try:
+                zoneinfo.ZoneInfo(self.timezone)
+            except (KeyError, ValueError, OSError, TypeError):
+                raise InputError(
+                    f'There is no time zone {quoted(self.timezone)}. Use a name such as "UTC" or '
+                    '"America/New_York".'
+                ) from None
+
+    def __repr__(self) -> str:
+        changed = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return f"Features({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    def __hash__(self) -> int:
+        return hash((self.categorical, self.log, self.missing, self.timezone))
+
+    @property
+    def needs_sample(self) -> bool:
+        """Whether `clip` still holds quantiles, which a sample must turn into limits."""
+        return isinstance(self.clip, tuple)
+
+    @property
+    def limits(self) -> Mapping[str, tuple[float, float]]:
+        return self.clip if isinstance(self.clip, dict) else {}
+
+    @property
+    def buckets(self) -> Mapping[str, int]:
+        return self.hashed or {}
+
+    @property
+    def changes_numbers(self) -> bool:
+        """Whether an array must be treated as a table with columns x0, x1, ..."""
+        return bool(self.categorical or self.hashed or self.log or self.clip is not None)
+
+    def naming(self, columns: Sequence[str], strict: bool = False) -> "Features":
+        """Return the same choices, with column names spelled as `columns` spells them."""
+        wanted = [*self.categorical, *self.buckets, *self.log, *self.limits]
+        found = (
+            require_names(wanted, columns, "Features") if strict else match_names(wanted, columns)
+        )
+        if all(name == spelled for name, spelled in found.items()):
+            return self
+        return replace(
+            self,
+            categorical=[found.get(name, name) for name in self.categorical],
+            hashed={found.get(name, name): size for name, size in self.buckets.items()},
+            log=[found.get(name, name) for name in self.log],
+            clip={found.get(name, name): pair for name, pair in self.limits.items()} or self.clip,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Features":
+        return cls(**saved)
+
+
+def as_features(features: object) -> Features:
+    if features is None:
+        return _DEFAULT
+    if not isinstance(features, Features):
+        raise InputError(f"features must be a streamlda.Features, not {type(features).__name__}.")
+    return features
+
+
+def _names(names: str | Iterable[object] | None) -> tuple[str, ...]:
+    names = [names] if isinstance(names, str) else () if names is None else names
+    return tuple(sorted(set(map(str, names))))
+
+
+def _count(option: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{option} needs a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def _clip(clip: Any) -> Any:
+    if clip is None:
+        return None
+    try:
+        if isinstance(clip, Mapping):
+            limits = {str(name): (float(low), float(high)) for name, (low, high) in clip.items()}
+            if all(low <= high for low, high in limits.values()):
+                return limits
+        else:
+            low, high = sorted((clip, 1 - clip)) if isinstance(clip, Real) else clip
+            if 0 <= low < high <= 1:
+                return float(low), float(high)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(
+        f"clip must be two quantiles such as (0.01, 0.99), or a dict from column to its lowest "
+        f"and highest value, not {clip!r}."
+    )
+
+
+_DEFAULT = Features()
