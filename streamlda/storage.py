@@ -95,7 +95,7 @@ def filesystem(url: PathLike, storage_options: Options = None, **extra: Any) -> 
         except ImportError as error:
             if not os.fspath(url).startswith("s3"):
                 raise
-            raise ImportError("S3 needs s3fs. Run: pip install 'streamlda[s3]'") from error
+            raise ImportError("S3 needs s3fs. Run: pip install s3fs") from error
 
 
 def local_path(path: PathLike) -> str | None:
