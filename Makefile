@@ -1,0 +1,40 @@
+# Each target installs what it needs into a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: test demo lint bench setup clean
+
+# One BLAS thread a worker: more would only compete for the same cores.
+test: $(VENV)/.has-test
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python examples/flights.py
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Everything at once, which is quicker than one target's needs after another's.
+setup: $(VENV)/.has-dev
+	touch $(addprefix $(VENV)/.has-,test demo lint bench)
+
+clean:
+	rm -rf $(VENV) build dist demo-output *.egg-info
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "streamlda needs Python 3.11 or later. Try: make PYTHON=python3.11"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+.PRECIOUS: $(VENV)/.has-%
+$(VENV)/.has-%: setup.cfg | $(BIN)/pip
+	@echo "Installing streamlda[$*] into $(VENV). The first time takes a minute or two."
+	@$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	@touch $@
