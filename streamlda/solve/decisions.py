@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from streamlda.errors import InputError, listing, unknown_name, warn
 from streamlda.solve.options import bad_option, is_number
+from streamlda.stats.labels import label_text, plain_spelling
 from streamlda.stats.moments import Floats
 
 _PRIORS = '"proportions", "uniform", or a list or dict of probabilities'
@@ -86,7 +87,7 @@ def posteriors(scores: Floats) -> Floats:
 
 
 def log_posteriors(scores: Floats) -> Floats:
-    """Return the log softmax of each row, exact near 0 and far below. The scores are overwritten."""
+    """Return the log softmax of each row, exact at both ends. The scores are overwritten."""
     best = np.arange(len(scores)), scores.argmax(axis=1)
     scores -= scores[best][:, None]
     others = np.exp(scores)
@@ -112,12 +113,12 @@ def _by_class(name: str, given: Mapping, classes: NDArray) -> Floats:
     whose rows are yet to come, but beside a class with no entry it is taken for a misspelling.
     """
     labels = classes.tolist()
-    position = {str(label): k for k, label in enumerate(labels)}
+    position = {label_text(label): k for k, label in enumerate(labels)}
     position |= {label: k for k, label in enumerate(labels)}
     values = np.full(len(labels), np.nan)
     unknown = []
     for key, value in given.items():
-        found = position.get(key, position.get(str(key)))
+        found = position.get(key, position.get(plain_spelling(label_text(key))))
         if found is None:
             unknown.append(key)
         else:

@@ -8,7 +8,7 @@ from scipy.linalg import eigh
 from streamlda.solve.components import reduced
 from streamlda.solve.decisions import log_priors
 from streamlda.solve.options import Estimation
-from streamlda.solve.shrinkage import Shrinkage, choose_shrinkage
+from streamlda.solve.shrinkage import FourthMoment, Shrinkage, choose_shrinkage
 from streamlda.solve.spread import EPSILON, Spread, add_to_diagonal
 from streamlda.solve.whitening import Findings, Whitening, whiten
 from streamlda.stats.moments import Floats, Moments
@@ -93,12 +93,12 @@ class LinearSolution:
 
 
 def solve_linear(
-    moments: Moments, options: Estimation, fourth_moment: float | None = None
+    moments: Moments, options: Estimation, fourth_moment: FourthMoment | None = None
 ) -> LinearSolution:
     """Return the linear discriminant of the moments. See `choose_shrinkage` for `fourth_moment`."""
     spread = Spread.of(moments, options)
     basis, narrow = reduced(spread)
-    shrinkage = choose_shrinkage(narrow, fourth_moment)
+    shrinkage = choose_shrinkage(narrow, fourth_moment, basis)
     whitening, findings = whiten(narrow, shrinkage.amount)
     if basis is not None:
         whitening, findings = replace(whitening, basis=basis), findings.in_features_of(spread)

@@ -9,8 +9,8 @@ from scipy.linalg import eigvalsh, lapack
 from streamlda.errors import InputError, listing
 from streamlda.solve.components import reduced
 from streamlda.solve.metrics import DiagonalMetric, FullMetric, Metric, RowSpaceMetric
-from streamlda.solve.options import Estimation
-from streamlda.solve.shrinkage import Shrinkage, choose_shrinkage
+from streamlda.solve.options import Estimation, is_count
+from streamlda.solve.shrinkage import FourthMoment, Shrinkage, choose_shrinkage
 from streamlda.solve.singular import least_variance, sound_cholesky
 from streamlda.solve.spread import Spread, add_to_diagonal, reciprocal_root
 from streamlda.solve.whitening import (
@@ -62,7 +62,7 @@ def solve_quadratic(
     options: Estimation,
     pooling: float | None = None,
     classes: NDArray | None = None,
-    fourth_moment: float | None = None,
+    fourth_moment: FourthMoment | None = None,
 ) -> QuadraticSolution:
     """Return the quadratic discriminant with Σₖ = shrink((1 − α) Sₖ + α S).
 
@@ -71,7 +71,7 @@ def solve_quadratic(
     """
     spread = Spread.of(moments, options)
     basis, narrow = reduced(spread, per_class=True)
-    shrinkage = choose_shrinkage(narrow, fourth_moment)
+    shrinkage = choose_shrinkage(narrow, fourth_moment, basis)
     names = np.arange(moments.n_classes) if classes is None else classes
     blend = _Blend(narrow, shrinkage, pooling, names)
     if options.diagonal or shrinkage.amount == 1 or not narrow.total.any():
@@ -87,6 +87,14 @@ def solve_quadratic(
         log_determinants=solution.log_determinants - units,
         findings=solution.findings if basis is None else solution.findings.in_features_of(spread),
     )
+
+
+def solution_size(moments: Moments, options: Estimation) -> int:
+    """Return the bytes that the solution's K square matrices will take."""
+    size = moments.n_features if moments.kept is None else len(moments.kept.owners)
+    if is_count(options.n_pca):
+        size = min(size, int(options.n_pca or 0))
+    return 0 if options.diagonal else 8 * moments.n_classes * size**2
 
 
 def class_covariances(
@@ -108,7 +116,7 @@ def class_covariances(
 
 
 class _Blend:
-    """How far each class is blended toward the pooled covariance, as singular ones come to light."""
+    """How far each class is blended toward the pooled covariance, as singular ones are found."""
 
     def __init__(
         self, spread: Spread, shrinkage: Shrinkage, pooling: float | None, names: NDArray
@@ -221,7 +229,7 @@ def _full(blend: _Blend) -> QuadraticSolution:
     pending = np.arange(len(scatter))
     while len(pending):
         added = blend.diagonals()[1]
-        pending = pending[[not factorise(k, added[k]) for k in pending]]
+        pending = pending[[not factorise(k, added[k]) for k in pending.tolist()]]
         blend.mend(pending)
     metric = FullMetric(blend.means, inverses)
     solution = blend.solution(metric, log_determinants, np.flatnonzero(unstable))

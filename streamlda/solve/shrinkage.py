@@ -1,6 +1,8 @@
 """How much to shrink: the default rule, generalised cross-validation, OAS and Ledoit-Wolf."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from scipy.linalg import eigh_tridiagonal, lapack
@@ -12,6 +14,9 @@ from streamlda.stats.moments import Floats
 # The candidates for "auto": evenly spaced in log odds, from 0.001 to 0.999.
 _ODDS = np.logspace(-3, 3, 61)
 _SLACK = 0.01
+
+# Given a basis or None, and a scale: the mean of |(r @ basis) * scale|⁴ over the residuals r.
+FourthMoment: TypeAlias = Callable[[Floats | None, Floats], float]
 
 
 @dataclass(frozen=True)
@@ -31,11 +36,13 @@ class Shrinkage:
     distinct_rows: int | None = None
 
 
-def choose_shrinkage(spread: Spread, fourth_moment: float | None = None) -> Shrinkage:
+def choose_shrinkage(
+    spread: Spread, fourth_moment: FourthMoment | None = None, basis: Floats | None = None
+) -> Shrinkage:
     """Return the shrinkage that the options ask for.
 
-    `fourth_moment` is the mean of |r|⁴ over the residuals r times `residual_scale`. Ledoit-Wolf
-    needs it, unless the rows are kept.
+    Ledoit-Wolf calls `fourth_moment`, unless the rows are kept. `basis` is passed on to it, for a
+    spread along principal axes.
     """
     options = spread.options
     asked = options.shrinkage
@@ -46,7 +53,7 @@ def choose_shrinkage(spread: Spread, fourth_moment: float | None = None) -> Shri
     if not spread.total.any() or (asked is None and (sound or options.diagonal or options.ridge)):
         return Shrinkage(0.0)
     if asked in ("oas", "ledoit-wolf"):
-        return Shrinkage(_for_covariance(spread, fourth_moment))
+        return Shrinkage(_for_covariance(spread, fourth_moment, basis))
     eigenvalues, explained = _regression_spectrum(spread)
     unexplained = max(spread.moments.n_classes - 1 - explained.sum(), 0.0)
     interpolates = unexplained < 1e-6 * spread.moments.n_classes
@@ -58,12 +65,6 @@ def choose_shrinkage(spread: Spread, fourth_moment: float | None = None) -> Shri
     # Repeated rows would each vouch for their twin, so count only the rows that the rank shows.
     distinct = len(eigenvalues) + 1
     return Shrinkage(_by_gcv(eigenvalues, explained, 0.0, distinct), asked is None, distinct)
-
-
-def residual_scale(spread: Spread) -> Floats:
-    """Return the multipliers that turn the shrinkage target into the identity."""
-    weight = spread.moments.weights.sum()
-    return reciprocal_root(spread.target(spread.within) * (spread.divisor / weight))
 
 
 def _by_gcv(eigenvalues: Floats, explained: Floats, unexplained: float, n_rows: int) -> float:
@@ -120,28 +121,29 @@ def _spectrum(matrix: Floats, columns: Floats) -> tuple[Floats, Floats]:
     return eigenvalues, np.einsum("jk,jk->j", projected, projected)
 
 
-def _for_covariance(spread: Spread, fourth_moment: float | None) -> float:
+def _for_covariance(
+    spread: Spread, fourth_moment: FourthMoment | None, basis: Floats | None
+) -> float:
     """Return the OAS or Ledoit-Wolf estimate of the γ that best recovers the covariance."""
-    moments, n = spread.moments, spread.n_rows
-    scale = residual_scale(spread)
-    # Both are defined on the covariance that divides by n, whatever ddof is.
-    plain = scale * np.sqrt(spread.divisor / moments.weights.sum())
-    if moments.kept is None:
-        matrix = spread.standardised(plain)
+    kept, weight = spread.moments.kept, spread.moments.weights.sum()
+    scale = reciprocal_root(spread.target(spread.within))
+    if kept is None:
+        matrix = spread.standardised(scale)
     else:
-        rows = spread.standardised_rows(plain)
+        rows = spread.standardised_rows(scale)
         matrix = rows @ rows.T
-        fourth_moment = float((np.diag(matrix) ** 2 / moments.kept.weights).sum())
-        fourth_moment *= moments.weights.sum()
-    size, square = np.count_nonzero(scale), float(np.einsum("ij,ij->", matrix, matrix))
-    distance = square - size
+    size, square = int(np.count_nonzero(scale)), float(np.einsum("ij,ij->", matrix, matrix))
     if spread.options.shrinkage == "oas":
-        noise = (square + size**2) / (n + 1)
-    elif fourth_moment is None:
-        raise InputError(
-            'shrinkage="ledoit-wolf" needs a second pass over the rows, so it works only in fit, '
-            'on a source that can be read again. Use shrinkage="oas" or "auto", which need none.'
-        )
+        noise = (square + size**2) / (spread.n_rows + 1)
+    elif kept is not None:
+        noise = (weight * (matrix.diagonal() ** 2 / kept.weights).sum() - square) / spread.n_rows
+    elif fourth_moment is not None:
+        fourth = fourth_moment(basis, scale * np.sqrt(weight / spread.divisor))
+        noise = (fourth - square) / spread.n_rows
     else:
-        noise = max(fourth_moment - square, 0.0) / n
-    return 1.0 if noise >= distance else float(noise / distance)
+        raise InputError(
+            'shrinkage="ledoit-wolf" needs a second pass over the rows, which statistics cannot '
+            'give. Call fit, or use shrinkage="oas" or "auto", which need none.'
+        )
+    distance = square - size
+    return 1.0 if noise >= distance else max(float(noise / distance), 0.0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack, qr, solve_triangular
 
+from streamlda.errors import InputError
 from streamlda.solve.spread import tolerance
 from streamlda.stats.moments import Floats, Indices
 
@@ -47,10 +48,15 @@ class Completion:
         return _involved(self.leaking)
 
 
-def cholesky(matrix: Floats) -> Floats | None:
-    """Return L with L Lᵀ = matrix, or None if it is not definite. The matrix is overwritten."""
+def definite_cholesky(matrix: Floats) -> Floats:
+    """Return L with L Lᵀ = matrix, which is overwritten."""
     factor, failed = lapack.dpotrf(matrix, lower=1, overwrite_a=1)
-    return None if failed else factor
+    if failed:
+        raise InputError(
+            "The columns are so nearly dependent that float64 cannot tell their directions "
+            "apart. Use more shrinkage, such as shrinkage=0.001."
+        )
+    return factor
 
 
 def least_variance(factor: Floats) -> float:
@@ -59,11 +65,9 @@ def least_variance(factor: Floats) -> float:
 
 
 def sound_cholesky(matrix: Floats) -> Floats | None:
-    """Return `cholesky` of a unit-diagonal matrix, or None if it may be singular to rounding."""
-    factor = cholesky(matrix)
-    return (
-        factor if factor is not None and least_variance(factor) > tolerance(len(matrix)) else None
-    )
+    """Return L for a unit-diagonal matrix, which is overwritten, or None if it may be singular."""
+    factor, failed = lapack.dpotrf(matrix, lower=1, overwrite_a=1)
+    return None if failed or least_variance(factor) <= tolerance(len(matrix)) else factor
 
 
 def complete(within: Floats, between: Floats, n_rows: int) -> Completion:

@@ -7,7 +7,7 @@ from scipy.linalg import eigvalsh, lapack, solve_triangular
 
 from streamlda.errors import InputError
 from streamlda.solve.components import principal_axes, projected
-from streamlda.solve.singular import Completion, cholesky, complete, sound_cholesky
+from streamlda.solve.singular import Completion, complete, definite_cholesky, sound_cholesky
 from streamlda.solve.spread import Spread, add_to_diagonal
 from streamlda.stats.moments import Floats, Indices
 
@@ -137,13 +137,7 @@ def pooled_factor(
     completion = complete(regularised(spread, shrinkage, scale), between, spread.n_rows)
     matrix = regularised(spread, shrinkage, scale)
     matrix += (completion.filling.T @ completion.filling).T
-    factor = cholesky(matrix)
-    if factor is None:
-        raise InputError(
-            "The columns are so nearly dependent that float64 cannot tell their directions "
-            "apart. Use a little shrinkage, such as shrinkage=1e-6."
-        )
-    return factor, completion
+    return definite_cholesky(matrix), completion
 
 
 def regularised(spread: Spread, shrinkage: float, scale: Floats) -> Floats:
@@ -165,7 +159,7 @@ def condition_number(factor: Floats) -> float:
 
 def inverse_factor(matrix: Floats) -> Floats:
     """Return L⁻¹ where L Lᵀ = matrix, which must be definite."""
-    return lapack.dtrtri(np.linalg.cholesky(matrix), lower=1)[0]
+    return lapack.dtrtri(definite_cholesky(matrix.copy()), lower=1)[0]
 
 
 def _in_row_space(spread: Spread, shrinkage: float, scale: Floats) -> Whitening:
@@ -174,7 +168,7 @@ def _in_row_space(spread: Spread, shrinkage: float, scale: Floats) -> Whitening:
     With C Cᵀ = I + H Hᵀ, Andrews' square root W = I − Hᵀ C⁻ᵀ (C + I)⁻¹ H has W Wᵀ = (I + HᵀH)⁻¹.
     """
     rows = spread.standardised_rows(scale * np.sqrt(1 - shrinkage))
-    factor = np.linalg.cholesky(add_to_diagonal(rows @ rows.T, 1))
+    factor = definite_cholesky(add_to_diagonal(rows @ rows.T, 1).T)
     inner = lapack.dtrtri(add_to_diagonal(factor.copy(), 1), lower=1)[0]
     mixing = solve_triangular(factor, inner, lower=True, trans="T", check_finite=False)
     return Whitening(scale, directions=rows, mixing=mixing)

@@ -1,0 +1,304 @@
+"""How every estimator takes in rows, keeps its state, and solves when it must."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import fields
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from streamlda.engine.accumulation import collect
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.execution import Execution
+from streamlda.errors import InputError, listing, warn
+from streamlda.features.encoding import Encoding
+from streamlda.models import notes, passes
+from streamlda.models.cell import Cell, fitted
+from streamlda.solve.decisions import check_decisions, class_factors
+from streamlda.solve.options import Estimation
+from streamlda.solve.shrinkage import FourthMoment
+from streamlda.sources.reading import as_source
+from streamlda.sources.source import Source
+from streamlda.stats.labels import locate, unite
+from streamlda.stats.moments import DETAIL, Floats, Keeps
+from streamlda.stats.statistics import Statistics
+
+_ADVICE = {
+    "pooled": "covariances. Accumulate them again in full",
+    "per_class": "scatter for each class. Accumulate them with per_class=True, or fit again",
+}
+
+
+class Learner(BaseEstimator, ABC):
+    """The half of an estimator that learns.
+
+    A subclass gives `keeps` and `_solve`. One that reads the rows more than once also gives
+    `_extra_pass`, and `_learn` if such a pass shapes the statistics.
+    """
+
+    # Parameters that leave the solution as it is, and those that only a new fit can change.
+    _AFTER_SOLVING: ClassVar[tuple[str, ...]] = ("priors", "prior_smoothing", "costs", "n_jobs")
+    _FIXED_BY_FIT: ClassVar[tuple[str, ...]] = ("features",)
+
+    priors: Any
+    prior_smoothing: float
+    class_weight: Any
+    costs: Any
+    features: Any
+    n_jobs: int | None
+    _cell: Cell
+
+    @abstractmethod
+    def keeps(self) -> Keeps:
+        """Return the statistics this model needs: "diagonal", "pooled" or "per_class"."""
+
+    @abstractmethod
+    def _solve(self, execution: Execution, source: Source | None) -> Any:
+        """Return the solution of `self._statistics`. `source` is there during `fit` only."""
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        memory: int | str | None = None,
+        progress: Any = False,
+        checkpoint: Any = None,
+        client: Any = None,
+    ) -> Self:
+        """Learn from all the rows, forgetting any earlier ones, and solve.
+
+        Parameters
+        ----------
+        X : a `Source` from `read`, or an array, sparse matrix, DataFrame, Arrow table, Zarr array
+            or Dask array.
+        y : the labels, unless the source has them.
+        sample_weight : a non-negative weight for each row, unless the source has them.
+        memory : the most memory to use, in bytes or as "1GB".
+        progress : whether to show a progress bar.
+        checkpoint : a file that lets an interrupted pass resume.
+        client : a `distributed.Client` to do the reading.
+        """
+        self._check()
+        execution = Execution(self.n_jobs, memory, progress, checkpoint, client)
+        source = as_source(X, y, sample_weight)
+        if not source.rereadable:
+            self._require_one_pass("This input can be read only once")
+        trial = copy.copy(self)
+        trial._cell = self._learn(source, execution)
+        return self._adopt(trial, execution, source)
+
+    def fit_stats(self, stats: ClassStats) -> Self:
+        """Solve from accumulated statistics, reading no rows."""
+        self._check()
+        if not isinstance(stats, ClassStats):
+            raise InputError(
+                f"fit_stats takes a ClassStats from accumulate, not a {type(stats).__name__}."
+            )
+        trial = copy.copy(self)
+        trial._cell = self._new_cell(stats.copy())
+        return self._adopt(trial, Execution(self.n_jobs), None)
+
+    def partial_fit(
+        self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
+    ) -> Self:
+        """Add rows to those seen so far. The model is solved when it is next used.
+
+        `classes` is optional, as a class may first appear in any chunk. A declared class that has
+        no rows yet is left out of the model, with a warning. A rejected chunk changes nothing.
+        """
+        cell = self.__dict__.get("_cell")
+        if cell is None or "open" not in cell.results:
+            cell = self._open_cell("partial_fit sees each row once")
+        stats = cell.stats.copy()
+        stats.partial_fit(X, y, sample_weight)
+        learnt = cell.learnt if classes is None else _declaring(cell.learnt, classes)
+        self._cell = Cell(stats, learnt, cell.fixed, {"open": True})
+        return self
+
+    def merge(self, other: "Learner | ClassStats") -> Self:
+        """Return a new model of the rows of both sides, with this one's parameters."""
+        self._fitted_cell()
+        cell = self._open_cell("Merging reads no rows")
+        learnt = cell.learnt
+        if type(other) is type(self):
+            assert isinstance(other, Learner)
+            other._fitted_cell()
+            theirs = other._open_cell("Merging reads no rows")
+            other = theirs.stats
+            if "declared" in theirs.learnt:
+                learnt = _declaring(learnt, theirs.learnt["declared"])
+        elif not isinstance(other, ClassStats):
+            raise InputError(
+                f"{type(self).__name__} cannot merge with {type(other).__name__}. "
+                "Fit the same kind of model on every shard."
+            )
+        merged = copy.copy(self)
+        merged._cell = Cell(cell.stats.merge(other), learnt, cell.fixed)
+        merged._require_detail(merged._cell.stats)
+        return merged
+
+    def _check(self) -> None:
+        """Refuse bad parameters, before any row is read."""
+        self._estimation()
+        check_decisions(self.priors, self.prior_smoothing, self.class_weight, self.costs)
+
+    def _estimation(self) -> Estimation:
+        names = (field.name for field in fields(Estimation))
+        return Estimation(**{name: getattr(self, name) for name in names if name in self.__dict__})
+
+    def _extra_pass(self) -> tuple[str, str] | None:
+        """Return the option that needs another pass and what to do instead, if there is one."""
+        if self._estimation().shrinkage == "ledoit-wolf":
+            return 'shrinkage="ledoit-wolf"', 'Use shrinkage="oas" or "auto", or call fit on files.'
+        return None
+
+    def _learn(self, source: Source, execution: Execution) -> Cell:
+        return self._new_cell(collect(source, self.keeps(), self.features, execution))
+
+    def _new_cell(self, stats: ClassStats, **learnt: Any) -> Cell:
+        return Cell(stats, learnt, {name: getattr(self, name) for name in self._FIXED_BY_FIT})
+
+    def _open_cell(self, action: str) -> Cell:
+        """Return the cell, or an empty one, once it is clear that it can take more rows."""
+        self._check()
+        self._require_one_pass(action)
+        if not self.__sklearn_is_fitted__():
+            keeps = self.keeps()
+            diagonal = keeps == "diagonal"
+            return self._new_cell(
+                ClassStats(keeps == "per_class", diagonal=diagonal, features=self.features)
+            )
+        self._require_unchanged()
+        self._require_detail(self._cell.stats)
+        return self._cell
+
+    def _adopt(self, trial: "Learner", execution: Execution, source: Source | None) -> Self:
+        """Solve on a copy and then take its cell, so that a failed fit changes nothing."""
+        trial._cell.results["solution"] = trial._checked_solve(execution, source)
+        trial._ready()
+        self._cell = trial._cell
+        return self
+
+    def _ready(self) -> None:
+        """Raise whatever the first prediction would."""
+
+    def _checked_solve(self, execution: Execution, source: Source | None) -> Any:
+        self._check()
+        self._require_unchanged()
+        self._require_detail(self._cell.stats)
+        solution = self._solve(execution, source)
+        if len(empty := self._empty_classes()):
+            warn(f"The model leaves out declared classes that have no rows: {listing(empty)}.")
+        return solution
+
+    def _require_one_pass(self, action: str) -> None:
+        if (extra := self._extra_pass()) is not None:
+            raise InputError(f"{action}, but {extra[0]} needs another pass. {extra[1]}")
+
+    def _require_unchanged(self) -> None:
+        for name, value in self._cell.fixed.items():
+            if value is not getattr(self, name) and not _same(value, getattr(self, name)):
+                raise InputError(
+                    f"{name} was changed after the rows were read. Fit again, or set it back."
+                )
+
+    def _require_detail(self, stats: ClassStats) -> None:
+        if self._cell.learnt.get("rows_left_out"):
+            raise InputError(
+                "This model has more features than rows, so its rows are its statistics, and it "
+                "was saved without them. It can predict, but not learn more or be solved again. "
+                "Fit it again, and save it with keep_rows=True."
+            )
+        if DETAIL.index(stats.keeps) < DETAIL.index(self.keeps()):
+            weighted = " with class_weight" if self.class_weight is not None else ""
+            raise InputError(
+                f"{type(self).__name__}{weighted} cannot use these statistics: they hold no "
+                f"{_ADVICE[self.keeps()]}."
+            )
+
+    def _empty_classes(self) -> NDArray:
+        classes = self._cell.stats.classes
+        declared = np.array(self._cell.learnt.get("declared", classes[:0]))
+        return declared[locate(declared, classes) < 0]
+
+    def _fitted_cell(self) -> Cell:
+        if "_cell" not in self.__dict__:
+            raise NotFittedError(
+                f"This {type(self).__name__} is not fitted yet. Call fit, partial_fit or fit_stats."
+            )
+        return self._cell
+
+    @fitted
+    def _class_factors(self) -> Floats:
+        stats = self._cell.stats
+        if self.class_weight is None:
+            return np.ones(len(stats.classes))
+        return class_factors(self.class_weight, stats.classes, stats.moments.weights)
+
+    @fitted
+    def _statistics(self) -> Statistics:
+        """The statistics that are solved: those accumulated, times the class weights."""
+        notes.check_classes(self._cell.stats)
+        statistics = self._cell.stats.statistics
+        if self.class_weight is None:
+            return statistics
+        return statistics.reweighted(self._class_factors)
+
+    @fitted
+    def _encoding(self) -> Encoding:
+        stats = self._cell.stats
+        if self.class_weight is None:
+            return stats.encoding
+        # Class weights move the averages that stand in for missing values.
+        weighted = self._statistics
+        return Encoding(stats.features, weighted.layout, weighted.moments.centred_means()[0])
+
+    @fitted
+    def _solution(self) -> Any:
+        return self._checked_solve(Execution(self.n_jobs), None)
+
+    def _fourth_moment(self, execution: Execution, source: Source | None) -> FourthMoment | None:
+        """Return the second pass that Ledoit-Wolf makes, if there is a source to make it on."""
+        if source is None or self._estimation().shrinkage != "ledoit-wolf":
+            return None
+        known = self._statistics, self._class_factors, self._encoding
+        return partial(passes.fourth_moment, source, *known, execution)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        state = self.__dict__
+        if "_cell" in state and name in state and not name.startswith("_"):
+            solved = name in self._AFTER_SOLVING or _same(state[name], value)
+            state["_cell"] = state["_cell"].keeping(["solution"] if solved else [])
+        super().__setattr__(name, value)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_cell" in self.__dict__
+
+    def __dir__(self) -> list[str]:
+        # A notebook reads every attribute listed here, which would solve the model to show it.
+        cell, kind = self.__dict__.get("_cell"), type(self)
+        known = {} if cell is None else cell.results
+        return [
+            name
+            for name in super().__dir__()
+            if not isinstance(attribute := getattr(kind, name, None), fitted)
+            or attribute.name in known
+        ]
+
+
+def _declaring(learnt: dict[str, Any], classes: Any) -> dict[str, Any]:
+    declared = unite(np.array(learnt.get("declared", [])), np.unique(classes))
+    return learnt | {"declared": declared.tolist()}
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Whether two parameter values are surely equal. A list or dict may have been edited."""
+    if a is b:
+        return not isinstance(a, dict)
+    return type(a) is type(b) and not isinstance(a, np.ndarray | dict) and (a == b) is True

@@ -1,0 +1,43 @@
+"""Reading back any saved file."""
+
+from importlib import import_module
+from typing import Any
+
+from streamlda import archive
+from streamlda.errors import InputError, printable, quoted
+from streamlda.storage import safe_name
+
+# Imported on demand, so that loading statistics does not wait for scikit-learn.
+_HOMES = {
+    "ClassStats": "engine.class_stats",
+    "LDA": "models.lda",
+    "QDA": "models.qda",
+    "SparseLDA": "models.sparse",
+    "KernelLDA": "models.kernel",
+    "HierarchicalLDA": "models.hierarchical",
+}
+
+
+def load(path: Any, storage_options: Any = None) -> Any:
+    """Return the model or `ClassStats` that was saved at `path`. Nothing is unpickled.
+
+    Parameters
+    ----------
+    path : a local path or an fsspec URL.
+    storage_options : passed to fsspec for a URL.
+    """
+    header, arrays = archive.read(path, storage_options)
+    kind = str(header.get("kind"))
+    if kind not in _HOMES:
+        raise InputError(
+            f"{safe_name(path)}: the file holds a {quoted(kind)}, not a model or statistics. "
+            "Name one written by `streamlda fit` or by save()."
+        )
+    saved = getattr(import_module(f"streamlda.{_HOMES[kind]}"), kind)
+    try:
+        return saved.unpack(header, arrays)
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise InputError(
+            f"{safe_name(path)}: the file is not a whole {kind} ({printable(repr(error), 120)}). "
+            "Save it again."
+        ) from None

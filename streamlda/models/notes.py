@@ -1,0 +1,71 @@
+"""What a solver found, in the words of the user's own columns and classes."""
+
+import numpy as np
+
+from streamlda.engine.class_stats import ClassStats
+from streamlda.errors import InputError, listing, warn
+from streamlda.solve.shrinkage import Shrinkage
+from streamlda.solve.whitening import Findings
+from streamlda.stats.layout import Layout
+from streamlda.stats.moments import Indices
+from streamlda.stats.statistics import Statistics
+
+
+def is_solvable(stats: ClassStats) -> bool:
+    return 2 <= len(stats.classes) < stats.n_rows
+
+
+def check_classes(stats: ClassStats) -> None:
+    """Refuse labels that leave nothing to tell apart, or nothing to learn a class from."""
+    classes, n_rows = stats.classes, stats.n_rows
+    if len(classes) < 2:
+        found = f"only one class, {listing(classes)}" if len(classes) else "no class"
+        raise InputError(
+            f"The rows so far hold {found}. A model needs two or more: check the label column, "
+            "or add rows of another class with partial_fit or merge."
+        )
+    if len(classes) == n_rows:
+        raise InputError(
+            f"Each of the {n_rows:,} rows has a label of its own ({listing(classes, 3)}), so the "
+            "label looks continuous or like an identifier. Choose a column of classes, or bin it."
+        )
+
+
+def dropped_names(layout: Layout, dropped: Indices) -> list[str]:
+    """Return the names of dropped features, except those that encoding makes redundant.
+
+    One level of every category depends on the others, and columns that go missing together
+    share a flag. A category counts only if none of its levels is left.
+    """
+    gone = set(dropped.tolist())
+    features = layout.features if gone else []
+    in_use = {feature.variable for j, feature in enumerate(features) if j not in gone}
+    return [
+        str(feature)
+        for feature in (features[j] for j in dropped)
+        if feature.role == "value" or (feature.role == "level" and feature.variable not in in_use)
+    ]
+
+
+def feature_names(layout: Layout, features: Indices) -> list[str]:
+    return [str(layout.features[j]) for j in features]
+
+
+def report(statistics: Statistics, shrinkage: Shrinkage, findings: Findings) -> None:
+    """Warn of anything that makes the model other than the textbook one."""
+    moments = statistics.moments
+    if shrinkage.by_default:
+        warn(
+            f"{np.sum(moments.rows):,} rows in {moments.n_classes:,} classes are too few to "
+            f"estimate the covariance of {moments.n_features:,} features, so the model uses "
+            f'shrinkage="auto" ({shrinkage.amount:.3g}). Pass that to silence this warning, or '
+            "shrinkage=0 for the textbook model."
+        )
+    if len(findings.leaks):
+        names = listing(feature_names(statistics.layout, findings.leaks))
+        warn(
+            f"Likely leak of the label: {names} can separate classes without ever varying inside "
+            "one. The model relies on this, so exclude it if it is unknown when predicting."
+        )
+    if not findings.rank:
+        warn("Every feature is constant, so the model predicts from the priors alone.")

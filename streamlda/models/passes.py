@@ -1,0 +1,84 @@
+"""Further passes that a fitted model makes over labelled rows."""
+
+import operator
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from streamlda.engine.execution import Execution
+from streamlda.engine.passes import reduce_source
+from streamlda.errors import InputError
+from streamlda.features.batch import Batch
+from streamlda.features.encoding import Encoding
+from streamlda.models.predictors import Predictor
+from streamlda.sources.source import Source
+from streamlda.stats.moments import Floats, Indices
+from streamlda.stats.statistics import Statistics
+
+
+def accuracy(source: Source, predictor: Predictor, execution: Execution) -> float:
+    """Return the weighted share of rows predicted right. A label never seen counts as wrong."""
+    count = partial(_count_right, predictor)
+    right, total = reduce_source(source, count, operator.add, execution, predictor.encoding)
+    if not total:
+        raise InputError("There are no labelled rows with positive weight to score.")
+    return float(right / total)
+
+
+def fourth_moment(
+    source: Source,
+    statistics: Statistics,
+    factors: Floats,
+    encoding: Encoding,
+    execution: Execution,
+    basis: Floats | None,
+    scale: Floats,
+) -> float:
+    """Return the mean of |((x − class mean) @ basis) * scale|⁴, with `factors` on the weights."""
+    centre, means = statistics.moments.centred_means()
+
+    fixed = (encoding, statistics.classes, factors, centre, means, basis, scale)
+    total = reduce_source(
+        source, partial(_sum_fourth_powers, *fixed), operator.add, execution, encoding
+    )
+    return float(total / statistics.moments.weights.sum())
+
+
+def _labelled(batch: Batch, classes: np.ndarray) -> tuple[Indices, Floats]:
+    """Return each row's class index, −1 if unseen, and its weight."""
+    if batch.y is None:
+        raise InputError("These rows have no labels. Pass y, or read them with label=.")
+    weights = np.ones(len(batch)) if batch.weights is None else batch.weights
+    return batch.y.positions_in(classes), weights
+
+
+def _count_right(predictor: Predictor, batches: Iterator[Batch]) -> Floats:
+    sums = np.zeros(2)
+    for batch in batches:
+        truth, weights = _labelled(batch, predictor.classes)
+        for rows, block in predictor.encoding.blocks(batch, predictor.width):
+            sums += weights[rows] @ (predictor.choose(block) == truth[rows]), weights[rows].sum()
+    return sums
+
+
+def _sum_fourth_powers(
+    encoding: Encoding,
+    classes: np.ndarray,
+    factors: Floats,
+    centre: Floats,
+    means: Floats,
+    basis: Floats | None,
+    scale: Floats,
+    batches: Iterator[Batch],
+) -> float:
+    total = 0.0
+    for batch in batches:
+        owners, weights = _labelled(batch, classes)
+        weights = weights * factors[owners]
+        for rows, block in encoding.blocks(batch, len(centre)):
+            residuals = block.centred(centre)
+            residuals -= means[owners[rows]]
+            residuals = (residuals if basis is None else residuals @ basis) * scale
+            total += weights[rows] @ np.einsum("nd,nd->n", residuals, residuals) ** 2
+    return total

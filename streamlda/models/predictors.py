@@ -1,0 +1,152 @@
+"""Solved models as frozen arrays that turn blocks of rows into answers. Workers get these."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamlda.errors import InputError
+from streamlda.features.blocks import Block
+from streamlda.features.encoding import Encoding
+from streamlda.solve.decisions import log_posteriors, log_priors, posteriors
+from streamlda.solve.linear import Directions, LinearRule, LinearSolution, reduced_rule
+from streamlda.solve.quadratic import QuadraticSolution
+from streamlda.stats.moments import Floats, Indices
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Predictor(ABC):
+    """What every fitted model can do with a block of encoded rows.
+
+    Attributes
+    ----------
+    encoding : turns a batch into the blocks that the methods take.
+    costs : (K, K) the cost of predicting class j for a row of class i, or None.
+    """
+
+    classes: NDArray
+    encoding: Encoding
+    priors: Floats
+    costs: Floats | None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} for {len(self.classes):,} classes>"
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """The most numbers held for one row at a time, which sets the size of a block."""
+
+    @abstractmethod
+    def scores(self, block: Block) -> Floats:
+        """Return fresh log posteriors, up to a constant for each row: (n, K)."""
+
+    @abstractmethod
+    def mahalanobis(self, block: Block) -> Floats:
+        """Return the squared distance from each class mean: (n, K)."""
+
+    def proba(self, block: Block) -> Floats:
+        return posteriors(self.scores(block))
+
+    def log_proba(self, block: Block) -> Floats:
+        return log_posteriors(self.scores(block))
+
+    def decision(self, block: Block) -> Floats:
+        """Return the scores, or for two classes the log odds of the second."""
+        scores = self.scores(block)
+        return scores[:, 1] - scores[:, 0] if len(self.classes) == 2 else scores
+
+    def choose(self, block: Block) -> Indices:
+        """Return the index of the class of least expected cost. The first wins a tie."""
+        return self.choose_from(self.scores(block))
+
+    def choose_from(self, scores: Floats) -> Indices:
+        """Return `choose` for scores that are already at hand."""
+        if self.costs is None:
+            return scores.argmax(axis=1)
+        return (posteriors(scores.copy()) @ self.costs).argmin(axis=1)
+
+    def labels(self, block: Block) -> NDArray:
+        return self.classes.take(self.choose(block))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LinearPredictor(Predictor):
+    """A linear discriminant with its priors. `rule` and `directions` hold its arrays."""
+
+    solution: LinearSolution
+    n_components: int
+    reduced_rank: int | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.classes)
+
+    @cached_property
+    def directions(self) -> Directions:
+        return self.solution.directions(self.priors)
+
+    @cached_property
+    def rule(self) -> LinearRule:
+        if self.reduced_rank is None:
+            return self.solution.rule(self.priors)
+        return reduced_rule(self.directions, self.priors, self.reduced_rank)
+
+    @cached_property
+    def _projection(self) -> tuple[Floats, Floats]:
+        """The leading directions, with zeros for any asked for beyond the rank of the data."""
+        count, directions = self.n_components, self.directions
+        short = max(count - len(directions.origin), 0)
+        scalings = np.pad(directions.scalings[:, :count], [(0, 0), (0, short)])
+        return scalings, np.pad(directions.origin[:count], (0, short))
+
+    def scores(self, block: Block) -> Floats:
+        scores = block.project(self.solution.centre, self.rule.weights)
+        scores += self.rule.offsets
+        return scores
+
+    def project(self, block: Block) -> Floats:
+        """Return the rows along Fisher's directions: (n, n_components)."""
+        scalings, origin = self._projection
+        projected = block.project(self.solution.centre, scalings)
+        projected -= origin
+        return projected
+
+    def mahalanobis(self, block: Block) -> Floats:
+        whitening, means = self.solution.whitening, self.solution.whitened_means
+        if whitening is None:
+            raise InputError(
+                "Mahalanobis distances need the whole covariance, which this model does not hold. "
+                "A wide model keeps it only when it is saved with keep_rows=True."
+            )
+        rows = whitening.apply(block.centred(self.solution.centre))
+        distances = rows @ (-2 * means.T)
+        distances += np.einsum("np,np->n", rows, rows)[:, None]
+        distances += np.einsum("kp,kp->k", means, means)
+        return distances.clip(0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuadraticPredictor(Predictor):
+    """A quadratic discriminant with its priors."""
+
+    solution: QuadraticSolution
+
+    @property
+    def width(self) -> int:
+        return self.solution.metric.width
+
+    @cached_property
+    def _offsets(self) -> Floats:
+        return log_priors(self.priors) - 0.5 * self.solution.log_determinants
+
+    def scores(self, block: Block) -> Floats:
+        scores = self.mahalanobis(block)
+        scores *= -0.5
+        scores += self._offsets
+        return scores
+
+    def mahalanobis(self, block: Block) -> Floats:
+        return self.solution.distances(block.centred(self.solution.centre))

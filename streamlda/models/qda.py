@@ -1,0 +1,152 @@
+"""Quadratic discriminant analysis."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from streamlda.engine.execution import Execution
+from streamlda.errors import listing, warn
+from streamlda.features.options import Features
+from streamlda.models import notes
+from streamlda.models.base import Discriminant
+from streamlda.models.cell import fitted
+from streamlda.models.predictors import QuadraticPredictor
+from streamlda.solve.metrics import DiagonalMetric, FullMetric, RowSpaceMetric
+from streamlda.solve.options import bad_option, is_number
+from streamlda.solve.quadratic import (
+    QuadraticSolution,
+    class_covariances,
+    solution_size,
+    solve_quadratic,
+)
+from streamlda.sources.source import Source
+from streamlda.stats.moments import Floats, Keeps
+
+
+class QDA(Discriminant):
+    """Quadratic discriminant analysis, with Friedman's two regularisers, fitted in one pass.
+
+    Parameters
+    ----------
+    pooling : float, optional
+        α in (1 − α) Sₖ + α S: 0 is pure QDA and 1 is LDA. By default it is 0, except that a class
+        with a singular covariance is blended toward the pooled one by d pseudo-rows.
+    shrinkage : float, "auto", "oas" or "ledoit-wolf", optional
+        Shrinks each blended covariance toward its own target. The named methods choose one
+        amount, on the pooled covariance. The default is 0, or "auto" when n − K < 2d.
+    ddof : 0 or 1
+        Divide each class's scatter by nₖ, or by nₖ − 1 as R does.
+    covariance : "full" or "diagonal"
+        "diagonal" is Gaussian naive Bayes, in O(Kd) memory.
+    shrinkage_target, ridge, priors, prior_smoothing, class_weight, costs, n_pca, features, n_jobs
+        As in `LDA`.
+
+    Attributes
+    ----------
+    classes_, priors_, means_, covariance_
+        As in scikit-learn.
+    pooling_, condition_number_, log_determinant_
+        One value for each class.
+    rank_, shrinkage_, dropped_features_, leaking_features_, stats_
+        As in `LDA`.
+
+    Examples
+    --------
+    >>> model = QDA().fit([[-0.1], [0.0], [0.1], [-5.0], [0.0], [5.0]], list("aaabbb"))
+    >>> model.predict([[0.0], [-3.0], [3.0]]).tolist()
+    ['a', 'b', 'b']
+    """
+
+    _PARTS: ClassVar = (
+        *Discriminant._PARTS,
+        *(QuadraticSolution, DiagonalMetric, FullMetric, RowSpaceMetric),
+    )
+
+    def __init__(
+        self,
+        *,
+        pooling: float | None = None,
+        shrinkage: float | str | None = None,
+        shrinkage_target: str = "diagonal",
+        ridge: float = 0,
+        priors: Any = None,
+        prior_smoothing: float = 0,
+        class_weight: Any = None,
+        costs: Any = None,
+        ddof: int = 0,
+        covariance: str = "full",
+        n_pca: float | None = None,
+        features: Features | None = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.pooling = pooling
+        self.shrinkage = shrinkage
+        self.shrinkage_target = shrinkage_target
+        self.ridge = ridge
+        self.priors = priors
+        self.prior_smoothing = prior_smoothing
+        self.class_weight = class_weight
+        self.costs = costs
+        self.ddof = ddof
+        self.covariance = covariance
+        self.n_pca = n_pca
+        self.features = features
+        self.n_jobs = n_jobs
+
+    def keeps(self) -> Keeps:
+        return "diagonal" if self.covariance == "diagonal" else "per_class"
+
+    @fitted
+    def covariance_(self) -> Floats:
+        """The regularised covariances: (K, d, d), (K, d) if diagonal, (K, p, p) with `n_pca`."""
+        moments = self._statistics.moments
+        return class_covariances(moments, self._estimation(), self.shrinkage_, self.pooling_)
+
+    @fitted
+    def pooling_(self) -> Floats:
+        """(K,) the share of the pooled covariance in each class's."""
+        return self._solution.pooling.copy()
+
+    @fitted
+    def condition_number_(self) -> Floats:
+        """(K,) of each regularised covariance, scaled to a unit diagonal."""
+        return self._solution.metric.condition_numbers()
+
+    @fitted
+    def log_determinant_(self) -> Floats:
+        """(K,) of each regularised covariance."""
+        return self._solution.log_determinants.copy()
+
+    def _check(self) -> None:
+        super()._check()
+        if self.pooling is not None and not is_number(self.pooling, 0, 1):
+            raise bad_option("pooling", self.pooling, "a number from 0 to 1")
+
+    def _solve(self, execution: Execution, source: Source | None) -> QuadraticSolution:
+        statistics, options = self._statistics, self._estimation()
+        moments, classes = statistics.moments, statistics.classes
+        execution.require(
+            solution_size(moments, options),
+            f"QDA with {len(classes):,} classes and {moments.n_features:,} features",
+            'Use n_pca, covariance="diagonal" or LDA.',
+        )
+        second_pass = self._fourth_moment(execution, source)
+        solution = solve_quadratic(moments, options, self.pooling, classes, second_pass)
+        notes.report(statistics, solution.shrinkage, solution.findings)
+        if self.pooling is None and solution.pooling.any():
+            warn(
+                f"The covariance of class {listing(classes[np.flatnonzero(solution.pooling)])} is "
+                "singular, from too few rows or a column that never varies in it, so it was "
+                "blended toward the pooled one. pooling_ says how far; set pooling to choose."
+            )
+        if len(solution.unstable):
+            warn(
+                f"The covariance of class {listing(classes[solution.unstable])} has a condition "
+                "number above 1e6, so small changes in a row can swing its prediction. "
+                "See condition_number_; shrinkage or n_pca would steady it."
+            )
+        return solution
+
+    def _new_predictor(self) -> QuadraticPredictor:
+        solution = self._solution
+        return QuadraticPredictor(*self._decisions(), solution)
