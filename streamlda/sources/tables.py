@@ -70,6 +70,8 @@ class Chunk:
     table: pa.Table
     place: Place
     skipped: Mapping[str, int] = field(default_factory=dict)
+    # The last row's label, if the file ends in it with no line end, so it may have been cut short.
+    cut_label: str | None = None
 
 
 class TablePart(Protocol):

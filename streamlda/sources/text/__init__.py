@@ -1,0 +1,1 @@
+"""CSV, TSV and JSON Lines files as tables. `opening.open_text` is the way in."""

@@ -1,0 +1,125 @@
+"""Cut a stream of text into blocks of whole records, each with its byte offset and line number."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from streamlda.errors import InputError
+from streamlda.sources.text.limits import MAX_RECORD_BYTES
+from streamlda.sources.text.records import CR, LF, find_quotes, line_breaks, view
+from streamlda.sources.text.streams import ENCODING_ADVICE, Readable
+
+
+@dataclass(frozen=True)
+class Position:
+    """The start of a record: its offset in the decompressed text, and its line counted from 1."""
+
+    offset: int = 0
+    line: int = 1
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole records.
+
+    Attributes
+    ----------
+    n_lines : the lines in `data`, counting a last one that has no line end.
+    simple : every line is one record, and no quote is unclosed or has spaces before it.
+    """
+
+    data: pa.Buffer
+    start: Position
+    n_lines: int
+    simple: bool
+
+    @property
+    def stop(self) -> Position:
+        return Position(self.start.offset + self.data.size, self.start.line + self.n_lines)
+
+    @property
+    def terminated(self) -> bool:
+        return view(self.data)[-1] in (LF, CR)
+
+
+def cut_blocks(
+    stream: Readable, name: str, start: Position, size: int, delimiter: str | None
+) -> Iterator[Block]:
+    """Yield blocks of about `size` bytes from a stream that stands at `start`.
+
+    With a `delimiter`, a line break inside a quoted field does not end a record. The blocks
+    joined are exactly the stream, and only the last can lack a line end.
+    """
+    size = min(size, MAX_RECORD_BYTES)
+    pending, ended = b"", False
+    while not ended:
+        # Doubling keeps the search for the end of a long record linear.
+        wanted = min(max(size, len(pending)), MAX_RECORD_BYTES + 1 - len(pending))
+        fresh = stream.read(wanted)
+        data, ended = pending + fresh, len(fresh) < wanted
+        full = len(data) > MAX_RECORD_BYTES
+        length, n_lines, simple = _whole_records(data, delimiter, ended, full)
+        if length:
+            block = Block(pa.py_buffer(data).slice(0, length), start, n_lines, simple)
+            yield block
+            start = block.stop
+        elif full:
+            raise line_too_long(name, start.line)
+        pending = data[length:]
+
+
+def line_too_long(name: str, line: int) -> InputError:
+    return InputError(
+        f"{name}, line {line}: the row is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB."
+        " Check that this is a CSV or JSON Lines file, with one row on each line."
+    )
+
+
+def end_of_lines(data: bytes) -> int:
+    """Return the length of the whole lines. A final CR may be half of a CRLF, so it waits."""
+    feed = data.rfind(b"\n")
+    return max(feed, data.rfind(b"\r", feed + 1, len(data) - 1)) + 1
+
+
+def _whole_records(
+    data: bytes, delimiter: str | None, ended: bool, full: bool
+) -> tuple[int, int, bool]:
+    """Return the length of the whole records in `data`, their lines, and if they are simple."""
+    length = len(data) if ended else end_of_lines(data)
+    if not length:
+        return 0, 0, True
+    codes = view(data)[:length]
+    breaks = line_breaks(codes, returns=b"\r" in data)
+    simple = True
+    if delimiter and b'"' in data:
+        ends = np.flatnonzero(breaks)
+        quotes = find_quotes(codes, delimiter, ends)
+        outside = quotes.outside(ends)
+        ends = ends[outside]
+        if not ended and len(quotes.unclosed):
+            # Text still to come may close the last quote, unless its record is already too long.
+            last = quotes.unclosed[-1]
+            settled = ends[ends < last]
+            closer_seen = len(quotes.closes) > 0 and quotes.closes[-1] > last
+            if not closer_seen and (len(settled) or not full):
+                length = int(settled[-1]) + 1 if len(settled) else 0
+                breaks = breaks[:length]
+        count = np.count_nonzero(breaks)
+        untidy = quotes.padding.size or (quotes.unclosed < length).any()
+        simple = bool(outside[:count].all() and not untidy)
+    unterminated = length > 0 and not breaks[-1]
+    return length, int(np.count_nonzero(breaks)) + unterminated, simple
+
+
+def require_utf8(data: pa.Buffer, name: str, first_line: int) -> None:
+    """Raise an error that names the line unless `data` is UTF-8."""
+    offsets = pa.py_buffer(np.array([0, data.size], np.int32))
+    try:
+        pa.Array.from_buffers(pa.string(), 1, [None, offsets, data]).validate(full=True)
+    except pa.ArrowInvalid:
+        valid = len(data.to_pybytes().decode(errors="replace").partition("\ufffd")[0].encode())
+        line = first_line + np.count_nonzero(line_breaks(view(data)[:valid]))
+        problem = f"{name}, line {line}: this is not UTF-8 text. {ENCODING_ADVICE}"
+        raise InputError(problem) from None

@@ -1,0 +1,282 @@
+"""Parse blocks of CSV, TSV and other delimited text."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from streamlda.errors import InputError, quoted
+from streamlda.features.names import require_names
+from streamlda.features.place import Place
+from streamlda.sources.tables import Chunk, Request, TextOptions
+from streamlda.sources.text.blocks import Block
+from streamlda.sources.text.cells import (
+    CATEGORY,
+    FALSE_WORDS,
+    MISSING_VALUE,
+    TRUE_WORDS,
+    trimmed,
+)
+from streamlda.sources.text.header import Header, is_value, split_fields
+from streamlda.sources.text.inference import Column, infer_columns
+from streamlda.sources.text.records import QUOTE, Records, as_mask, literal, matches, view
+from streamlda.sources.text.sieve import Sieve
+from streamlda.stats.moments import Indices
+
+
+def _cases(words: tuple[str, ...]) -> list[str]:
+    return sorted({case for word in words for case in (word, word.upper(), word.title())})
+
+
+_SPELLINGS = {
+    "null_values": [*_cases(MISSING_VALUE), "NaN"],
+    "true_values": _cases(TRUE_WORDS),
+    "false_values": _cases(FALSE_WORDS),
+}
+_INDEX_NOTE = "the first column has no name, so it is taken for a row index and left out"
+
+
+@dataclass(frozen=True)
+class Delimited:
+    """A delimited file as its start shows it. `names` is empty for a field that is no column."""
+
+    header: Header
+    names: tuple[str, ...]
+    columns: tuple[Column, ...]
+    options: TextOptions
+
+    @classmethod
+    def from_sample(cls, header: Header, rows: bytes, options: TextOptions) -> "Delimited":
+        records = Records.split(view(rows), header.delimiter)
+        keep = (records.widths(header.delimiter) == len(header.names)) & ~records.unclosed()
+        keep[_repeated_headers(records, header)] = False
+        fields = dict.fromkeys(range(len(header.names)), pa.string())
+        cells = _read(records.joined(keep), header, fields)
+        columns = infer_columns(list(cells.values()), options, header.delimiter)
+        names = tuple(
+            name or (f"column_{at + 1}" if at and not pa.types.is_null(column.type) else "")
+            for at, (name, column) in enumerate(zip(header.names, columns, strict=True))
+        )
+        return cls(header, names, tuple(columns), options)
+
+    @property
+    def delimiter(self) -> str:
+        return self.header.delimiter
+
+    def schema(self) -> pa.Schema:
+        pairs = zip(self.names, self.columns, strict=True)
+        return pa.schema({name: column.type for name, column in pairs if name})
+
+    def parser(self, name: str, request: Request) -> "DelimitedParser":
+        present = Counter(filter(None, self.names))
+        found = require_names(list(request.types), list(present), name)
+        for wanted in request.types:
+            if present[found[wanted]] > 1:
+                raise InputError(
+                    f"{name}: {present[found[wanted]]} columns are called {quoted(wanted)}."
+                    " Rename them, or leave them out with --exclude (exclude= in Python)."
+                )
+        places = {column: at for at, column in enumerate(self.names)}
+        return DelimitedParser(self, {w: places[found[w]] for w in request.types}, request)
+
+
+@dataclass(frozen=True)
+class DelimitedParser:
+    """Reads the requested columns, which are at the positions in `fields`."""
+
+    file: Delimited
+    fields: dict[str, int]
+    request: Request
+
+    def parse(self, block: Block, place: Place) -> Chunk:
+        """Parse a block whose first line is at `place`."""
+        file, cells, records = self.file, None, None
+        if block.simple and self._notices_headers:
+            cells = self._read_typed(block.data)
+        if cells is not None and not self._may_hold_empty_rows(cells):
+            sieve = Sieve(place, block.n_lines, file.options, self.request)
+        else:
+            failed = block.simple and self._notices_headers and cells is None
+            records = Records.split(view(block.data), file.delimiter)
+            if len(records) < block.n_lines:
+                place = place.take(records.lines)
+            sieve = Sieve(place, len(records), file.options, self.request)
+            self._screen(records, sieve)
+            text = records.joined(sieve.keep)
+            cells = None if failed and sieve.keep.all() else self._read_typed(text)
+            if cells is None:
+                cells = _read(text, file.header, self._text_types)
+
+        rows = np.flatnonzero(sieve.keep)
+        columns = {}
+        for name, at in self.fields.items():
+            columns[name] = cells[at]
+            if cells[at].type in (pa.string(), CATEGORY):
+                columns[name] = sieve.column(name, cells[at], rows, file.columns[at].style)
+        if self._spare is not None:
+            filled = as_mask(pc.not_equal(trimmed(cells[self._spare]), ""))
+            sieve.reject(rows[filled], lambda _: (None, "there is a value after the last column."))
+        if place.positions(1)[0] == 0:
+            self._account_for_header(sieve)
+        chunk = sieve.chunk(columns, rows)
+        return replace(chunk, cut_label=self._cut_label(block, chunk) if sieve.keep[-1] else None)
+
+    @cached_property
+    def _decimal(self) -> str:
+        return "," if any(column.style.decimal == "," for column in self.file.columns) else "."
+
+    @cached_property
+    def _spare(self) -> int | None:
+        """The empty field that a delimiter at the end of every row makes."""
+        names = self.file.names
+        return len(names) - 1 if len(names) > 1 and not names[-1] else None
+
+    @cached_property
+    def _text_types(self) -> dict[int, pa.DataType]:
+        types = {} if self._spare is None else {self._spare: pa.string()}
+        for name, at in self.fields.items():
+            types[at] = CATEGORY if self.request.types[name] == CATEGORY else pa.string()
+        return types
+
+    @cached_property
+    def _direct_types(self) -> dict[int, pa.DataType]:
+        """The columns that Arrow's reader converts just as `cells.convert` would."""
+        types = {}
+        for name, at in self.fields.items():
+            kind, decimal = self.request.types[name], self.file.columns[at].style.decimal
+            if kind == pa.bool_() or (kind == pa.float64() and (decimal or ".") == self._decimal):
+                types[at] = kind
+        return types
+
+    @cached_property
+    def _notices_headers(self) -> bool:
+        """Whether a repeated header is sure to make the typed parse fail."""
+        readable = {*MISSING_VALUE, *TRUE_WORDS, *FALSE_WORDS, "inf", "infinity"}
+        names = (self.file.header.names[at] for at in self._direct_types)
+        return any(not is_value(name) and name.lower() not in readable for name in names)
+
+    def _read_typed(self, text: pa.Buffer) -> dict[int, pa.Array] | None:
+        types = self._text_types | self._direct_types
+        try:
+            return _read(text, self.file.header, types, self._decimal)
+        except pa.ArrowInvalid:
+            return None
+
+    def _may_hold_empty_rows(self, cells: dict[int, pa.Array]) -> bool:
+        typed = [cells[at] for at in self._direct_types]
+        if not all(column.null_count for column in typed):
+            return False
+        return bool(np.logical_and.reduce([as_mask(column.is_null()) for column in typed]).any())
+
+    def _screen(self, records: Records, sieve: Sieve) -> None:
+        """Set aside the records that are empty, repeat the header or cannot be split."""
+        header = self.file.header
+        empty = matches(records.array(), rf'(?:[\s{literal(header.delimiter)}]|"")*')
+        sieve.drop(np.flatnonzero(empty), "empty row")
+        sieve.drop(_repeated_headers(records, header), "repeated header")
+        _refuse_other_headers(records, header, sieve)
+        widths = records.widths(header.delimiter)
+
+        def open_quote(record: int) -> tuple[str | None, str]:
+            assert records.quotes is not None
+            start, marks = records.bounds[record], records.quotes.unclosed
+            before = records.codes[start : marks[np.searchsorted(marks, start)]].tobytes()
+            at = len(split_fields(before.decode(), header.delimiter)) - 1
+            column = self.file.names[at] if at < len(header.names) else None
+            return column or None, "a quote is opened and never closed."
+
+        def wrong_width(record: int) -> tuple[str | None, str]:
+            found, expected = widths[record], len(header.names)
+            column = self.file.names[found] if found < expected else None
+            return column or None, (
+                f"the row has {found:,} field{'s' * int(found != 1)} where {expected:,} are"
+                f" expected, split at {quoted(header.delimiter)}: {quoted(records.text(record))}."
+            )
+
+        sieve.reject(np.flatnonzero(records.unclosed()), open_quote)
+        sieve.reject(np.flatnonzero(widths != len(header.names)), wrong_width)
+
+    def _account_for_header(self, sieve: Sieve) -> None:
+        if self.file.header.n_titles:
+            sieve.skipped["line above the header"] = self.file.header.n_titles
+        if not self.file.names[0] and not pa.types.is_null(self.file.columns[0].type):
+            sieve.note(_INDEX_NOTE)
+
+    def _cut_label(self, block: Block, chunk: Chunk) -> str | None:
+        label = self.request.label
+        if label is None or self.fields.get(label) != len(self.file.names) - 1:
+            return None
+        if block.terminated or view(block.data)[-1] == QUOTE:
+            return None
+        value = chunk.table[label][-1].as_py()
+        return None if value is None else str(value)
+
+
+def _read(
+    text: pa.Buffer, header: Header, types: dict[int, pa.DataType], decimal: str = "."
+) -> dict[int, pa.Array]:
+    """Return one value for each record, blank ones too, in the fields that `types` lists."""
+    if not text.size or not types:
+        return {at: pa.array([], kind) for at, kind in types.items()}
+    table = csv.read_csv(
+        pa.BufferReader(text),
+        csv.ReadOptions(
+            use_threads=False,
+            block_size=text.size + 1,
+            column_names=list(map(str, range(len(header.names)))),
+        ),
+        csv.ParseOptions(
+            delimiter=header.delimiter, newlines_in_values=True, ignore_empty_lines=False
+        ),
+        csv.ConvertOptions(
+            check_utf8=False,
+            column_types={str(at): kind for at, kind in types.items()},
+            include_columns=list(map(str, types)),
+            decimal_point=decimal,
+            **_SPELLINGS,
+        ),
+    )
+    return {
+        at: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        for at, column in zip(types, table.columns, strict=True)
+    }
+
+
+def _folded(record: str, delimiter: str) -> list[str]:
+    fields = split_fields(record.removeprefix("\ufeff"), delimiter)
+    return [field.casefold() for field in fields if field]
+
+
+def _starting_with(records: Records, names: list[str], delimiter: str) -> list[int]:
+    """Return the records whose first two fields with any text are both among `names`."""
+    name = "|".join(literal(name.replace('"', '""')) for name in names)
+    gap = rf'[\s"{literal(delimiter)}]'
+    pattern = rf"(?is)(?:\xef\xbb\xbf)?{gap}*(?:{name})(?:{gap}*|{gap}+(?:{name})(?:{gap}.*)?)"
+    return np.flatnonzero(matches(records.array(), pattern)).tolist()
+
+
+def _repeated_headers(records: Records, header: Header) -> Indices:
+    names = [name for name in header.names if name]
+    folded = [name.casefold() for name in names]
+    alike = _starting_with(records, names[:2], header.delimiter)
+    return np.array([r for r in alike if _folded(records.text(r), header.delimiter) == folded], int)
+
+
+def _refuse_other_headers(records: Records, header: Header, sieve: Sieve) -> None:
+    """Stop at a header in another order: skipping it would put values in the wrong columns."""
+    names = [name for name in header.names if name]
+    if any(map(is_value, names)):
+        return
+    folded = sorted(name.casefold() for name in names)
+    for record in _starting_with(records, names[:200], header.delimiter):
+        if sieve.keep[record] and sorted(_folded(records.text(record), header.delimiter)) == folded:
+            raise sieve.place.error(
+                record,
+                None,
+                "the header is repeated with its columns in another order."
+                " Split the file at this line and give both parts.",
+            )

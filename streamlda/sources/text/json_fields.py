@@ -1,0 +1,104 @@
+"""The fields of a JSON Lines file, as a sample of its lines shows them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from streamlda.errors import InputError
+from streamlda.sources.tables import TextOptions
+from streamlda.sources.text.cells import Style
+from streamlda.sources.text.inference import infer_columns
+from streamlda.sources.text.json_objects import (
+    BrokenLine,
+    Constant,
+    Fraction,
+    Path,
+    Whole,
+    as_text,
+    read_object,
+)
+from streamlda.sources.text.limits import MAX_COLUMNS
+
+VECTOR = pa.list_(pa.float64())
+_STORED = {
+    frozenset(): pa.null(),
+    frozenset([Whole]): pa.int64(),
+    frozenset([Fraction]): pa.float64(),
+    frozenset([Whole, Fraction]): pa.float64(),
+    frozenset([bool]): pa.bool_(),
+    frozenset([str]): pa.string(),
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    """One column.
+
+    Attributes
+    ----------
+    paths : the keys that lead to it. {"a.b": 1} and {"a": {"b": 1}} are the same column.
+    stored : the Arrow type of its JSON values, or None if they are of several kinds.
+    """
+
+    paths: tuple[Path, ...]
+    type: pa.DataType
+    stored: pa.DataType | None
+    style: Style
+
+
+def sample_fields(sample: bytes, name: str, options: TextOptions) -> dict[str, Field]:
+    """Describe each field in some whole lines. Broken lines are left for the pass to report."""
+    found: dict[Path, list[Any]] = defaultdict(list)
+    broken = None
+    for number, line in enumerate(sample.splitlines(), 1):
+        try:
+            for path, value in read_object(line.decode()).items():
+                found[path].append(value)
+        except BrokenLine as error:
+            if line.strip():
+                broken = broken or f"{name}, line {number}: {error}"
+        if len(found) > MAX_COLUMNS:
+            raise InputError(
+                f"{name}, line {number}: there are more fields than the limit of {MAX_COLUMNS:,}."
+                " Store data this wide as arrays."
+            )
+    if broken and not found:
+        raise InputError(broken)
+
+    parents = {path[:depth] for path in found for depth in range(1, len(path))}
+    paths: dict[str, list[Path]] = defaultdict(list)
+    values: dict[str, list[Any]] = defaultdict(list)
+    for path, seen in found.items():
+        seen = [value for value in seen if value is not None]
+        # A null in place of an object only says that the object's fields are missing.
+        if seen or path not in parents:
+            paths[".".join(path)].append(path)
+            values[".".join(path)] += seen
+
+    kinds = {column: frozenset(map(type, seen)) for column, seen in values.items()}
+    cells = [_scalar_cells(values[column], kinds[column]) for column in values]
+    fields = {}
+    for column, seen in zip(values, infer_columns(cells, options), strict=True):
+        stored = _STORED.get(kinds[column])
+        kind = (list in kinds[column] and array_type(values[column])) or seen.type
+        style = seen.style if stored == pa.string() else replace(seen.style, decimal=".")
+        fields[column] = Field(tuple(paths[column]), kind, stored, style)
+    return fields
+
+
+def _scalar_cells(values: list[Any], kinds: frozenset[type]) -> pa.Array:
+    if bool in kinds or list in kinds:
+        values = [as_text(value) for value in values if not isinstance(value, list)]
+    return pa.array(values, pa.string())
+
+
+def array_type(values: list[Any]) -> pa.DataType | None:
+    """Return the type of a column that holds mostly arrays, or None for any other column."""
+    arrays = [value for value in values if isinstance(value, list)]
+    if not arrays or 2 * len(arrays) < sum(value is not None for value in values):
+        return None
+    kinds = [type(item) for array in arrays for item in array if item is not None]
+    numeric = kinds.count(Whole) + kinds.count(Fraction) + kinds.count(Constant)
+    return VECTOR if 2 * numeric >= len(kinds) else pa.list_(pa.string())

@@ -1,0 +1,96 @@
+"""The pieces of a text file that workers parse."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from streamlda.errors import InputError
+from streamlda.features.place import Place
+from streamlda.sources.location import Location
+from streamlda.sources.tables import Chunk
+from streamlda.sources.text.blocks import Block, Position, cut_blocks, require_utf8
+from streamlda.sources.text.delimited import DelimitedParser
+from streamlda.sources.text.json_lines import JsonParser
+from streamlda.sources.text.streams import Readable, Stream, decoding, open_stream
+
+_SMALLEST_BLOCK = 64
+_LARGEST_BLOCK = 4 << 20
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How to cut and parse one file, whose first row is at `start`, for one request."""
+
+    location: Location
+    start: Position
+    parser: DelimitedParser | JsonParser
+
+    @property
+    def encoding(self) -> str:
+        return self.parser.file.options.encoding
+
+    def blocks(self, text: Readable, start: Position) -> Iterator[Block]:
+        """Cut text that stands at `start`."""
+        # A one-digit cell and its delimiter become eight bytes.
+        size = min(max(self.parser.request.plan.batch_bytes // 4, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        with decoding(self.location, self.encoding):
+            yield from cut_blocks(text, self.location.name, start, size, self.parser.file.delimiter)
+
+    def advance(self, stream: Stream, offset: int) -> None:
+        """Move a stream that was just opened to an offset in its text."""
+        with decoding(self.location, self.encoding):
+            if stream.verbatim:
+                stream.stored.seek(offset)
+            else:
+                for done in range(0, offset, _LARGEST_BLOCK):
+                    stream.text.read(min(_LARGEST_BLOCK, offset - done))
+
+    def parse(self, block: Block) -> Chunk:
+        name, first = self.location.name, self.start.line
+        require_utf8(block.data, name, block.start.line)
+        return self.parser.parse(block, Place(name, block.start.line - first, "line", first))
+
+
+@dataclass(frozen=True)
+class BlockPart:
+    """Records that have been read already."""
+
+    reader: Reader
+    block: Block
+    size: int
+
+    def chunks(self) -> Iterator[Chunk]:
+        yield self.reader.parse(self.block)
+
+
+@dataclass(frozen=True)
+class RangePart:
+    """Records that the worker reads itself, from `start` to the offset `stop` or the end."""
+
+    reader: Reader
+    start: Position
+    stop: int | None
+    size: int
+
+    def chunks(self) -> Iterator[Chunk]:
+        reader = self.reader
+        with open_stream(reader.location, reader.encoding) as stream:
+            reader.advance(stream, self.start.offset)
+            text = stream.text
+            if self.stop is not None:
+                text = _Range(text, self.stop - self.start.offset, reader.location.name)
+            yield from map(reader.parse, reader.blocks(text, self.start))
+
+
+@dataclass
+class _Range:
+    text: Readable
+    left: int
+    name: str
+
+    def read(self, size: int, /) -> bytes:
+        size = min(size, self.left)
+        data = self.text.read(size)
+        if len(data) < size:
+            raise InputError(f"{self.name}: the file became shorter while it was being read.")
+        self.left -= size
+        return data

@@ -1,0 +1,216 @@
+"""Where lines, quoted fields and records begin and end in a run of bytes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from streamlda.stats.moments import Indices
+
+Bytes = NDArray[np.uint8]
+Mask = NDArray[np.bool_]
+
+LF, CR, SPACE, QUOTE = b'\n\r "'
+_NOWHERE: Indices = np.empty(0, np.intp)
+
+
+def view(data: bytes | pa.Buffer) -> Bytes:
+    return np.frombuffer(data, np.uint8)
+
+
+def line_breaks(codes: Bytes, returns: bool = True) -> Mask:
+    """Mark the last byte of each LF, CRLF or lone CR. Without `returns` there is no CR."""
+    breaks = codes == LF
+    if returns:
+        lone = codes == CR
+        lone[:-1] &= ~breaks[1:]
+        breaks |= lone
+    return breaks
+
+
+def matches(texts: pa.Array, pattern: str) -> Mask:
+    """Mark the texts that match `pattern` from start to end."""
+    return as_mask(pc.match_substring_regex(texts, f"^(?:{pattern})$"))
+
+
+def literal(text: str) -> str:
+    """Return a pattern for the UTF-8 bytes of `text`."""
+    return "".join(f"\\x{byte:02x}" for byte in text.encode())
+
+
+def as_mask(flags: pa.Array) -> Mask:
+    return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
+
+
+@dataclass(frozen=True)
+class Quotes:
+    """The quoted fields of some delimited text.
+
+    Attributes
+    ----------
+    opens, closes : where each quoted field starts and stops.
+    unclosed : the opening quotes that nothing closes. Such a record ends with its line.
+    padding : the starts and stops, in two rows, of the spaces before opening quotes.
+    """
+
+    opens: Indices
+    closes: Indices
+    unclosed: Indices
+    padding: Indices
+
+    def outside(self, positions: Indices) -> Mask:
+        return np.searchsorted(self.opens, positions) == np.searchsorted(self.closes, positions)
+
+
+def find_quotes(codes: Bytes, delimiter: str, breaks: Indices) -> Quotes:
+    """Find the quoted fields of text that starts with a record and has line ends at `breaks`.
+
+    A quote opens a field only at the field's start, so 5" is plain text. A field that runs over
+    a line end must close at a field's end; otherwise its "closing" quote belongs to a later row.
+    """
+    marks = np.flatnonzero(codes == QUOTE)
+    if not len(marks):
+        return Quotes(_NOWHERE, _NOWHERE, _NOWHERE, np.empty((2, 0), np.intp))
+    edge = np.zeros(256, bool)
+    edge[[LF, CR, ord(delimiter)]] = True
+    framed = np.concatenate([view(b"\n"), codes, view(b"\n")])
+
+    first, last = _runs(marks)
+    before = _past_spaces(framed, first, -1) if delimiter != " " else first
+    leading = edge[framed[before]]
+    padded = leading & (before < first)
+    padding = np.stack([before[padded], first[padded]])
+    # An even run is an empty field or escaped quotes, and changes nothing.
+    odd = (last - first) & 1 == 0
+    if not odd.all():
+        first, last, leading = first[odd], last[odd], leading[odd]
+
+    def trailing(runs: Indices) -> Mask:
+        after = last[runs] + 2
+        return edge[framed[_past_spaces(framed, after, 1) if delimiter != " " else after]]
+
+    openers = _openers(leading)
+    sound = not len(openers) or openers[-1] + 1 < len(first)
+    if sound and len(openers):
+        holder = np.searchsorted(first[openers], breaks) - 1
+        spanning = openers[holder[(holder >= 0) & (last[openers[holder] + 1] > breaks)]]
+        sound = bool(trailing(spanning + 1).all())
+    unclosed = _NOWHERE
+    if not sound:
+        lines = np.searchsorted(breaks, first)
+        openers, unclosed = _recover(leading, trailing(np.arange(len(first))), lines)
+    opens, closes = first[openers], last[openers + 1]
+    real = np.searchsorted(opens, padding[0]) == np.searchsorted(closes, padding[0])
+    return Quotes(opens, closes, first[unclosed], padding[:, real])
+
+
+def _runs(positions: Indices) -> tuple[Indices, Indices]:
+    """Return the first and last position of each run of neighbours."""
+    gaps = np.diff(positions) > 1
+    if gaps.all():
+        return positions, positions
+    return positions[np.append(True, gaps)], positions[np.append(gaps, True)]
+
+
+def _past_spaces(codes: Bytes, positions: Indices, step: int) -> Indices:
+    """Move each position in the direction of `step` until it is not on a space."""
+    spaced = np.flatnonzero(codes[positions] == SPACE)
+    if not len(spaced):
+        return positions
+    first, last = _runs(np.flatnonzero(codes == SPACE))
+    moved = positions.copy()
+    moved[spaced] = (last if step > 0 else first)[np.searchsorted(last, positions[spaced])] + step
+    return moved
+
+
+def _openers(leading: Mask) -> Indices:
+    """Return the quotes that open a field, given which stand at a field's start.
+
+    One at a field's start flips between inside and outside; after any other the text is outside.
+    """
+    if leading[::2].all():
+        return np.arange(0, len(leading), 2)
+    index = np.arange(len(leading))
+    return np.flatnonzero((index - np.maximum.accumulate(np.where(leading, -1, index))) & 1)
+
+
+def _recover(leading: Mask, trailing: Mask, lines: Indices) -> tuple[Indices, Indices]:
+    """Return the quotes that open a field and those left unclosed, taking them one at a time."""
+    openers, unclosed, closer = [], [], -1
+    closable = np.append(trailing[1:] | (lines[1:] == lines[:-1]), False).tolist()
+    for index in np.flatnonzero(leading).tolist():
+        if index == closer:
+            continue
+        if closable[index]:
+            openers.append(index)
+            closer = index + 1
+        else:
+            unclosed.append(index)
+    return np.array(openers, np.intp), np.array(unclosed, np.intp)
+
+
+@dataclass(frozen=True)
+class Records:
+    """Text split into records.
+
+    Attributes
+    ----------
+    bounds : where each record starts, and where the last one stops.
+    lines : the line on which each record starts, from zero.
+    quotes : the quoted fields, or None for a format with one record on each line.
+    """
+
+    codes: Bytes
+    bounds: Indices
+    lines: Indices
+    quotes: Quotes | None
+
+    @classmethod
+    def split(cls, codes: Bytes, delimiter: str | None = None) -> "Records":
+        breaks = np.flatnonzero(line_breaks(codes))
+        quotes = find_quotes(codes, delimiter, breaks) if delimiter else None
+        ending = np.flatnonzero(quotes.outside(breaks)) if quotes else np.arange(len(breaks))
+        bounds, lines = np.append(0, breaks[ending] + 1), np.append(0, ending + 1)
+        if bounds[-1] < len(codes):
+            bounds = np.append(bounds, len(codes))
+        return cls(codes, bounds, lines[: len(bounds) - 1], quotes)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def text(self, index: int) -> str:
+        data = self.codes[self.bounds[index] : self.bounds[index + 1]].tobytes()
+        return data.decode(errors="replace").rstrip("\r\n")
+
+    def array(self) -> pa.Array:
+        """Return each record's bytes with its line end, without copying them."""
+        buffers = [None, pa.py_buffer(self.bounds.astype(np.int32)), pa.py_buffer(self.codes)]
+        return pa.Array.from_buffers(pa.binary(), len(self), buffers)
+
+    def widths(self, delimiter: str) -> Indices:
+        """Return the number of fields in each record."""
+        marks = np.flatnonzero(self.codes == ord(delimiter))
+        if self.quotes and len(self.quotes.opens):
+            marks = marks[self.quotes.outside(marks)]
+        return np.diff(np.searchsorted(marks, self.bounds)) + 1
+
+    def unclosed(self) -> Mask:
+        """Mark the records that hold an unclosed quote."""
+        marked = np.zeros(len(self), bool)
+        if self.quotes:
+            marked[np.searchsorted(self.bounds, self.quotes.unclosed, "right") - 1] = True
+        return marked
+
+    def joined(self, keep: Mask) -> pa.Buffer:
+        """Return the chosen records, less any spaces that would hide an opening quote."""
+        padded = self.quotes is not None and self.quotes.padding.size > 0
+        if keep.all() and not padded:
+            return pa.py_buffer(self.codes)
+        wanted = np.repeat(keep, np.diff(self.bounds))
+        if self.quotes and padded:
+            steps = np.zeros(len(wanted), np.int8)
+            steps[self.quotes.padding[0]], steps[self.quotes.padding[1]] = 1, -1
+            wanted &= np.cumsum(steps, dtype=np.int8) == 0
+        return pa.py_buffer(self.codes[wanted])

@@ -1,0 +1,121 @@
+"""A stored file, compressed or not, as a stream of UTF-8 bytes."""
+
+import codecs
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from streamlda.errors import InputError, listing, quoted
+from streamlda.sources.location import Location
+
+_SIGNATURES = re.compile(
+    rb"(?P<gzip>\x1f\x8b)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
+    rb"|(?P<zip>PK(?:\x03\x04|\x05\x06))"
+)
+ENCODING_ADVICE = "Name the file's encoding with --encoding (encoding= in Python), such as cp1252."
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes:
+        """Return `size` bytes, or fewer only at the end."""
+
+
+class Replay(io.RawIOBase):
+    """Bytes already taken from a stream, followed by the rest of it."""
+
+    def __init__(self, taken: bytes, rest: Readable) -> None:
+        self._taken, self._rest = io.BytesIO(taken), rest
+
+    def read(self, size: int = -1, /) -> bytes:
+        data = self._taken.read(size)
+        return data + self._rest.read(size - len(data)) if len(data) < size else data
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An open file's text. If `verbatim`, an offset in the text is the same offset in the file."""
+
+    text: Readable
+    stored: pa.NativeFile
+    verbatim: bool
+
+
+@contextmanager
+def open_stream(location: Location, encoding: str) -> Iterator[Stream]:
+    """Open a file, whose first bytes tell how it is compressed. Read it under `decoding`."""
+    recode = _codec_name(encoding) not in ("utf-8", "utf-8-sig")
+    with ExitStack() as stack:
+        with decoding(location, encoding):
+            text = stored = stack.enter_context(location.open())
+            start = stored.read(10)
+            if location.is_stream:
+                text = pa.PythonFile(Replay(start, stored), mode="r")
+            else:
+                stored.seek(0)
+            signature = _SIGNATURES.match(start)
+            if signature and signature.lastgroup == "zip":
+                text = stack.enter_context(_zip_member(location, stored))
+            elif signature:
+                text = pa.CompressedInputStream(text, signature.lastgroup)
+            if recode:
+                text = pa.transcoding_input_stream(text, encoding, "utf-8")
+        yield Stream(text, stored, not (signature or recode or location.is_stream))
+
+
+@contextmanager
+def decoding(location: Location, encoding: str) -> Iterator[None]:
+    """Turn a failure to read, decompress or decode a file into an error that names it."""
+    with location.reading("text"):
+        try:
+            yield
+        except UnicodeError as error:
+            problem = f"{location.name}: this is not {encoding} text. {ENCODING_ADVICE}"
+            raise InputError(problem) from error
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise OSError(f"the zip archive is damaged ({error})") from error
+
+
+def _codec_name(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+        return codecs.lookup(encoding).name
+    except LookupError:
+        raise InputError(f"There is no encoding {quoted(encoding)}. {ENCODING_ADVICE}") from None
+
+
+def _zip_member(location: Location, stored: pa.NativeFile) -> pa.NativeFile:
+    if location.is_stream:
+        raise InputError(
+            f"{location.name}: a zip archive cannot be read from a pipe, because its index is at"
+            " its end. Give the file's path, or pipe it through `unzip -p`."
+        )
+    archive = zipfile.ZipFile(stored)
+    members = [
+        name
+        for name in archive.namelist()
+        if not name.endswith("/") and not re.search(r"(^|/)(__MACOSX/|\.[^/]*$)", name)
+    ]
+    if "xl/workbook.xml" in members:
+        raise InputError(f"{location.name}: this is an Excel workbook. Save the sheet as CSV.")
+    if len(members) != 1:
+        found = f"{len(members):,} files ({listing(members)})" if members else "no file"
+        raise InputError(
+            f"{location.name}: the archive holds {found}, and must hold exactly one."
+            " Unpack it and give the folder."
+        )
+    try:
+        return pa.PythonFile(archive.open(members[0]), mode="r")
+    except RuntimeError as error:
+        raise InputError(
+            f"{location.name}: the archive is encrypted or uses an unsupported compression"
+            " method. Unpack it first."
+        ) from error
