@@ -36,7 +36,8 @@ def read_back(path):
         return {column: store[key][:].tolist() for column, key in store.attrs["columns"].items()}
     if name.endswith((".parquet", ".pq")):
         return pq.read_table(path).to_pydict()
-    options = pa.csv.ParseOptions("\t" if ".tsv" in name else ",", newlines_in_values=True)
+    delimiter = "\t" if ".tsv" in name else ","
+    options = pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True)
     with pa.input_stream(path, "gzip" if name.endswith(".gz") else None) as stream:
         return pa.csv.read_csv(stream, parse_options=options).to_pydict()
 
