@@ -1,0 +1,1 @@
+"""streamlda beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,71 @@
+"""Whole processes: the command's peak memory, and a cluster's scaling."""
+
+import os
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pyarrow.parquet as pq
+
+import streamlda as sl
+from benchmarks.files import fit_file
+from benchmarks.measuring import require_close, require_same_statistics, run_streamlda
+from benchmarks.results import Result
+from benchmarks.workloads import LABEL
+
+
+def memory(workloads):
+    cases = [("log", workloads.log_parquet, 512), ("floats", workloads.floats_parquet, 768)]
+    for name, make, allowed in workloads.pick(cases, cases[:1]):
+        path = make()
+        once, tenfold = _peaks(path, 1), _peaks(path, 10)
+        for command, usage in once.items():
+            row = partial(Result, unit="MB")
+            work, larger = f"streamlda {command}, {name}", tenfold[command]
+            note = f"{usage.seconds:.1f} s"
+            yield row(work, usage.megabytes, "the allowance", allowed, at_most=1, note=note)
+            work, note = f"{work}, 10× the rows", f"{larger.seconds:.1f} s"
+            yield row(
+                work, larger.megabytes, "1× the rows", usage.megabytes, at_most=1.1, note=note
+            )
+
+
+def _peaks(path, copies):
+    """Fit and predict on a folder of hard links to `path`, which take no more disk or cache."""
+    with TemporaryDirectory(dir=path.parent) as folder:
+        inputs, model, output = (Path(folder, name) for name in ("in", "model.npz", "out.parquet"))
+        inputs.mkdir()
+        for number in range(copies):
+            os.link(path, inputs / f"{number}.parquet")
+        usage = {
+            "fit": run_streamlda("fit", inputs, "--label", LABEL, "-o", model),
+            "predict": run_streamlda("predict", model, inputs, "-o", output),
+        }
+        handled = [sl.load(model).stats_.counts.sum(), pq.read_metadata(output).num_rows]
+        require_close("row counts", handled, [copies * pq.read_metadata(path).num_rows] * 2, 0)
+    return usage
+
+
+def cluster(workloads):
+    from distributed import Client, LocalCluster
+
+    path = workloads.floats_parquet()
+    with (
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            local_directory=workloads.scratch,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+        ) as workers,
+        Client(workers) as client,
+    ):
+        fit = partial(fit_file, path, client=client)
+        fit()  # Workers import the library during their first task.
+        two, model = workloads.time(fit)
+        client.retire_workers(n=1, close_workers=True)
+        require_close("worker counts", len(client.nthreads()), 1, 0)
+        one, twin = workloads.time(fit)
+    require_same_statistics(model, twin.means_, twin.stats_.scatter)
+    yield Result("fit floats Parquet, two Dask workers", two, "one worker", one, faster=1.7)
