@@ -52,7 +52,7 @@ def log_chunk(rows, seed):
     scales = (effect[y] for effect in effects)
     columns = {}
     for i in range(12):
-        counts = generator.standard_exponential(rows) * next(scales) * 1.5**i
+        counts = generator.standard_exponential(rows) * next(scales) * 12 * 1.5**i
         columns[f"count{i}"] = counts.astype(np.int64)
     for i in range(8):
         latencies = np.exp(generator.normal(2.5, 0.6, rows)) * next(scales)

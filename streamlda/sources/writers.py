@@ -206,7 +206,12 @@ def _zarr_name(name: str) -> str:
 def _zarr_values(name: str, column: pa.ChunkedArray) -> np.ndarray:
     """Return a column as an array in which a null is NaN, NaT or empty text."""
     kind = column.type
-    if pa.types.is_dictionary(kind) or kind in (pa.string(), pa.large_string(), pa.string_view()):
+    if pa.types.is_dictionary(kind):
+        # One Python string a category, rather than one a row.
+        coded = column.combine_chunks()
+        levels = np.append(_zarr_values(name, pa.chunked_array([coded.dictionary])), "")
+        return levels[coded.indices.fill_null(-1).to_numpy()]
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
         return column.cast(pa.large_string()).fill_null("").to_numpy()
     if pa.types.is_decimal(kind):
         return _zarr_values(name, column.cast(pa.string()))
