@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from streamlda.errors import InputError
 from streamlda.sources.text.limits import MAX_RECORD_BYTES
-from streamlda.sources.text.records import CR, LF, find_quotes, line_breaks, view
+from streamlda.sources.text.records import CR, LF, find_quotes, has_simple_quotes, line_breaks, view
 from streamlda.sources.text.streams import ENCODING_ADVICE, Readable
 
 
@@ -93,7 +93,7 @@ def _whole_records(
     codes = view(data)[:length]
     breaks = line_breaks(codes, returns=b"\r" in data)
     simple = True
-    if delimiter and b'"' in data:
+    if delimiter and b'"' in data and not has_simple_quotes(codes, delimiter, breaks):
         ends = np.flatnonzero(breaks)
         quotes = find_quotes(codes, delimiter, ends)
         outside = quotes.outside(ends)

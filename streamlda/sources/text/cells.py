@@ -27,10 +27,14 @@ _TRIAL_CELLS = 32
 
 @dataclass(frozen=True)
 class Style:
-    """How one column writes numbers and dates. None means that nothing has shown it yet."""
+    """How one column writes its values. None means that nothing has shown it yet.
+
+    A `boolean` column holds true and false, which are 1 and 0 when numbers are asked of it.
+    """
 
     decimal: str | None = None
     date_order: str | None = None
+    boolean: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ def _plain(
 def _spelled(
     cells: pa.Array, kind: pa.DataType, style: Style, timezone: str | None
 ) -> tuple[pa.Array, Mask | None]:
-    if pa.types.is_boolean(kind):
+    if pa.types.is_boolean(kind) or (style.boolean and pa.types.is_floating(kind)):
         true = is_one_of(cells, TRUE_WORDS)
         return pa.array(true, mask=~(true | is_one_of(cells, FALSE_WORDS))), None
     if pa.types.is_temporal(kind):

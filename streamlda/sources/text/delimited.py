@@ -147,8 +147,9 @@ class DelimitedParser:
         """The columns that Arrow's reader converts just as `cells.convert` would."""
         types = {}
         for name, at in self.fields.items():
-            kind, decimal = self.request.types[name], self.file.columns[at].style.decimal
-            if kind == pa.bool_() or (kind == pa.float64() and (decimal or ".") == self._decimal):
+            kind, style = self.request.types[name], self.file.columns[at].style
+            plain = (style.decimal or ".") == self._decimal and not style.boolean
+            if kind == pa.bool_() or (kind == pa.float64() and plain):
                 types[at] = kind
         return types
 
@@ -199,6 +200,7 @@ class DelimitedParser:
 
         sieve.reject(np.flatnonzero(records.unclosed()), open_quote)
         sieve.reject(np.flatnonzero(widths != len(header.names)), wrong_width)
+        _note_swallowed_rows(records, header, sieve)
 
     def _account_for_header(self, sieve: Sieve) -> None:
         if self.file.header.n_titles:
@@ -264,6 +266,24 @@ def _repeated_headers(records: Records, header: Header) -> Indices:
     folded = [name.casefold() for name in names]
     alike = _starting_with(records, names[:2], header.delimiter)
     return np.array([r for r in alike if _folded(records.text(r), header.delimiter) == folded], int)
+
+
+def _note_swallowed_rows(records: Records, header: Header, sieve: Sieve) -> None:
+    """Point out a quoted field whose lines all look like rows. Two stray quotes make valid CSV."""
+    if records.quotes is None or not len(records.quotes.opens) or len(header.names) < 3:
+        return
+    lines = Records.split(records.codes)
+    if len(lines) == len(records):
+        return
+    row_like = lines.widths(header.delimiter) >= len(header.names)
+    spans = np.diff(records.lines, append=len(lines))
+    suspect = sieve.keep & (spans > 1) & np.logical_and.reduceat(row_like, records.lines)
+    for record in np.flatnonzero(suspect)[:1].tolist():
+        problem = (
+            f"a quoted field runs over {spans[record]:,} lines that each look like a row, and they"
+            " are read as one row. Check for a stray quote"
+        )
+        sieve.note(str(sieve.place.error(record, None, problem)))
 
 
 def _refuse_other_headers(records: Records, header: Header, sieve: Sieve) -> None:

@@ -63,7 +63,7 @@ def find_header(sample: bytes, name: str, options: TextOptions) -> Header:
     glance = _first_lines(sample)
     candidates = options.delimiter or [d for d in _DELIMITERS if d.encode() in glance] or ","
     readings = [_Reading(glance, delimiter, options.names) for delimiter in candidates]
-    most = max(reading.agreeing * (reading.width > 1) for reading in readings)
+    most = max(reading.share for reading in readings)
     best = max(readings, key=lambda reading: reading.merit(most))
     if best.width > MAX_COLUMNS:
         raise InputError(
@@ -99,20 +99,20 @@ class _Reading:
         self.width = max(
             tally, key=lambda width: (width > 1 and tally[width] > 1, tally[width], width > 1)
         )
-        self.agreeing = tally[self.width]
+        self.share = tally[self.width] / len(self.filled) if self.width > 1 else 0.0
         self.rows = [index for index in self.filled if self.widths[index] == self.width]
 
     def fields(self, index: int) -> list[str]:
         return split_fields(self.records.text(index), self.delimiter)
 
-    def merit(self, most: int) -> tuple[bool, bool, bool, int]:
-        """Rank this reading, given the most records on which any reading agrees."""
-        usual = self.width > 1 and self.agreeing >= 0.8 * most
+    def merit(self, most: float) -> tuple[bool, bool, bool, int]:
+        """Rank this reading, given the largest share of records to which any gives one width."""
+        usual = self.share >= 0.8 * most
         if self.names is not None:
             fitting = self.width == len(self.names)
         else:
             fitting = self.width <= MAX_COLUMNS and not is_value(self.fields(self.rows[0])[0])
-        perfect = self.agreeing == len(self.filled)
+        perfect = self.share == 1
         return usual, fitting, perfect, 0 if perfect else self.width
 
     def without_header(self, name: str, names: tuple[str, ...]) -> Header:

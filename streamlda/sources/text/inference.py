@@ -128,7 +128,9 @@ def infer_columns(
             tally += np.bincount(owners[voting[codes]], minlength=len(columns))
     orders = _settle(votes[0].tolist(), votes[1].tolist(), "dmy", "mdy")
     return [
-        Column(kind, Style(options.decimal or decimal, options.date_order or order))
+        Column(
+            kind, Style(options.decimal or decimal, options.date_order or order, kind == pa.bool_())
+        )
         for kind, decimal, order in zip(types, decimals, orders, strict=True)
     ]
 

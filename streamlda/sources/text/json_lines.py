@@ -1,6 +1,5 @@
 """Parse blocks of JSON Lines: with Arrow where it can, and line by line where it cannot."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,15 +17,14 @@ from streamlda.sources.tables import Chunk, Request, TextOptions
 from streamlda.sources.text.blocks import Block
 from streamlda.sources.text.cells import CATEGORY, MISSING_VALUE, Style, convert
 from streamlda.sources.text.json_fields import VECTOR, Field, array_type
+from streamlda.sources.text.json_keys import new_paths, object_pattern, quote_values
 from streamlda.sources.text.json_objects import BrokenLine, Path, as_text, read_object
-from streamlda.sources.text.records import Records, literal, matches, view
+from streamlda.sources.text.records import Records, matches, view
 from streamlda.sources.text.sieve import Sieve
 from streamlda.stats.moments import Indices
 
-_SCALAR = r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|NaN|-?Infinity"
 _FEW_LINES = 64
 _PIECES = 16
-_MAX_WATCHED_KEYS = 500
 _MAX_NOTES = 8
 
 Piece = dict[str, pa.Array]
@@ -91,24 +89,17 @@ class JsonParser:
         return {path[: depth + 1] for path in paths for depth in range(len(path))}
 
     @cached_property
+    def _folded(self) -> dict[str, str]:
+        return {name.strip().casefold(): name for name in self.fields}
+
+    @cached_property
     def _usual_line(self) -> str:
-        """A pattern for an object with no new key. Arrow would pass over such a key in silence."""
-        keys = {path[-1] for path in self._known_paths}
-        if len(keys) > _MAX_WATCHED_KEYS:
-            return "{never}"
-        key = "|".join(sorted({spelling for key in keys for spelling in _key_patterns(key)}))
-        return rf'\s*\{{(?:[^"]|(?:{key})\s*:|"(?:[^"\\]|\\.)*"\s*[,}}\]])*\s*'
+        return object_pattern(self._known_paths)
 
     def _respells_a_column(self, records: Records, unusual: Indices, sieve: Sieve) -> bool:
-        """Note new fields in some of the unusual lines, and tell if one is a requested column."""
-        new: dict[str, None] = {}
-        for record in unusual[:: len(unusual) // _FEW_LINES + 1]:
-            try:
-                paths = read_object(records.text(record))
-            except BrokenLine:
-                continue
-            new |= {".".join(path): None for path in paths if path not in self._known_paths}
-        wanted = set(match_names(list(self.fields), list(new)).values())
+        """Note the new fields in the unusual lines, and tell if one is a requested column."""
+        new = [".".join(path) for path in new_paths(records, unusual, self._known_paths)]
+        wanted = {name for name in new if name.strip().casefold() in self._folded}
         for name in [name for name in new if name not in wanted][:_MAX_NOTES]:
             sieve.note(
                 f"the field {quoted(name)} first appears after the start of a file, where columns"
@@ -170,7 +161,7 @@ class JsonParser:
         text = pa.py_buffer(records.codes[records.bounds[rows[0]] : records.bounds[rows[-1] + 1]])
         bare = [self.fields[name] for name, kind in self._arrow_types.items() if kind is None]
         if bare:
-            text = _quote_values(text, {path[-1] for field in bare for path in field.paths})
+            text = quote_values(text, {path[-1] for field in bare for path in field.paths})
         try:
             table = arrow_json.read_json(
                 pa.BufferReader(text),
@@ -196,7 +187,6 @@ class JsonParser:
         values: dict[str, list[Any]] = {name: [None] * len(rows) for name in self.fields}
         owners: dict[Path, str | None] = dict.fromkeys(self._known_paths)
         owners |= {path: name for name, field in self.fields.items() for path in field.paths}
-        folded = {name.strip().casefold(): name for name in self.fields}
         broken: dict[int, tuple[str | None, str]] = {}
         for at, record in enumerate(rows.tolist()):
             try:
@@ -206,7 +196,7 @@ class JsonParser:
                 continue
             for path, value in found.items():
                 if path not in owners:
-                    owners[path] = folded.get(".".join(path).strip().casefold())
+                    owners[path] = self._folded.get(".".join(path).strip().casefold())
                 if value is None:
                     continue
                 if (name := owners[path]) is not None:
@@ -273,15 +263,3 @@ class JsonParser:
 
 def _struct(tree: dict[str, Any]) -> pa.StructType:
     return pa.struct({k: _struct(v) if isinstance(v, dict) else v for k, v in tree.items()})
-
-
-def _key_patterns(key: str) -> set[str]:
-    return {literal(json.dumps(key, ensure_ascii=escaped)) for escaped in (True, False)}
-
-
-def _quote_values(text: pa.Buffer, keys: set[str]) -> pa.Buffer:
-    """Put quotes round the bare values of `keys`, since Arrow reads no number as a string."""
-    key = "|".join(sorted(spelling for key in keys for spelling in _key_patterns(key)))
-    whole = pa.array([text.to_pybytes()], pa.binary())
-    pattern = rf"((?:{key})[ \t]*:[ \t]*)({_SCALAR})"
-    return pc.replace_substring_regex(whole, pattern, r'\1"\2"')[0].as_buffer()

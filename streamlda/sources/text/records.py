@@ -64,6 +64,17 @@ class Quotes:
         return np.searchsorted(self.opens, positions) == np.searchsorted(self.closes, positions)
 
 
+def has_simple_quotes(codes: Bytes, delimiter: str, breaks: Mask) -> bool:
+    """Whether quotes only wrap fields within one line, which is quicker to tell than to find."""
+    quotes = codes == QUOTE
+    opening = np.logical_xor.accumulate(quotes)
+    if opening[-1] or (opening & breaks).any():
+        return False
+    opening &= quotes
+    may_precede = (codes == ord(delimiter)) | breaks | quotes
+    return not (opening[1:] > may_precede[:-1]).any()
+
+
 def find_quotes(codes: Bytes, delimiter: str, breaks: Indices) -> Quotes:
     """Find the quoted fields of text that starts with a record and has line ends at `breaks`.
 

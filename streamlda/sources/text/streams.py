@@ -35,6 +35,9 @@ class Replay(io.RawIOBase):
     def __init__(self, taken: bytes, rest: Readable) -> None:
         self._taken, self._rest = io.BytesIO(taken), rest
 
+    def readable(self) -> bool:
+        return True
+
     def read(self, size: int = -1, /) -> bytes:
         data = self._taken.read(size)
         return data + self._rest.read(size - len(data)) if len(data) < size else data

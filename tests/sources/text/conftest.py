@@ -1,0 +1,72 @@
+from collections import Counter
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pytest
+
+from streamlda.sources.location import Location
+from streamlda.sources.tables import Plan, Request, TextOptions
+from streamlda.sources.text.opening import open_text
+
+AS_FEATURE = {pa.int64(): pa.float64(), pa.string(): pa.dictionary(pa.int32(), pa.string())}
+
+
+@dataclass
+class Result:
+    types: dict
+    columns: dict
+    lines: list
+    skipped: dict
+    notes: list
+    chunks: list
+
+
+def gather(table, types=None, block=1 << 20, portable=False, label=None, timezone=None):
+    """Read a table as a fit would, with blocks of about `block` bytes."""
+    found = {field.name: field.type for field in table.schema()}
+    if types is None:
+        types = {name: AS_FEATURE.get(kind, kind) for name, kind in found.items()}
+    request = Request(types, Plan(4 * block, portable), label, timezone=timezone)
+    chunks = [chunk for part in table.parts(request) for chunk in part.chunks()]
+    columns, lines, skipped = {name: [] for name in types}, [], Counter()
+    for chunk in chunks:
+        for name, kind in types.items():
+            assert kind in (pa.null(), chunk.table[name].type)
+            columns[name] += chunk.table[name].to_pylist()
+        lines += (chunk.place.positions(len(chunk.table)) + chunk.place.base).tolist()
+        skipped.update(chunk.skipped)
+    notes = [key for key in skipped if key.startswith("note: ")]
+    counts = {key: count for key, count in skipped.items() if key not in notes}
+    return Result(found, columns, lines, counts, notes, chunks)
+
+
+@pytest.fixture(scope="session")
+def read_table():
+    return gather
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Save text or bytes and return them as a table."""
+    path = tmp_path_factory.mktemp("text") / "log"
+
+    def save(content, **options):
+        size = path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return open_text(Location(str(path), size), TextOptions(**options))
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def read(saved):
+    def read(content, types=None, **settings):
+        options = {k: settings.pop(k) for k in list(settings) if hasattr(TextOptions, k)}
+        return gather(saved(content, **options), types, **settings)
+
+    return read
+
+
+@pytest.fixture
+def short_sample(monkeypatch):
+    """Make the sample end after a few hundred bytes, so that a test can put rows beyond it."""
+    monkeypatch.setattr("streamlda.sources.text.head.SAMPLE_BYTES", 256)

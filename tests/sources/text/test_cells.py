@@ -1,0 +1,163 @@
+import json
+from datetime import date, datetime
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streamlda.errors import InputError
+
+TIMESTAMP = pa.timestamp("us")
+
+
+def as_csv(cells):
+    return "n,x\n" + "".join(f'1,"{cell}"\n' for cell in cells)
+
+
+def as_json(cells):
+    return "".join(json.dumps({"n": 1, "x": cell}) + "\n" for cell in cells)
+
+
+both_formats = pytest.mark.parametrize("write", [as_csv, as_json])
+
+
+@both_formats
+@pytest.mark.parametrize(
+    ("cells", "kind", "values"),
+    [
+        (["1", "-20", " NA ", "?"], pa.int64(), [1, -20, None, None]),
+        (["1", "2.0", "+3", "1e2", "−4"], pa.float64(), [1, 2, 3, 100, -4]),
+        (["1,234.5", "12,000", "7"], pa.float64(), [1234.5, 12000, 7]),
+        (["1.234,5", "12.000", "0,5"], pa.float64(), [1234.5, 12000, 0.5]),
+        (["1\u00a0234,5", "12 000"], pa.float64(), [1234.5, 12000]),
+        (["1.234", "2.345"], pa.float64(), [1.234, 2.345]),
+        (["02134", "90210", "10001"], pa.string(), ["02134", "90210", "10001"]),
+        (["9" * 20, "8" * 20], pa.string(), ["9" * 20, "8" * 20]),
+        (["192.168.100.200"], pa.string(), ["192.168.100.200"]),
+        (["TRUE", "false", "tRUE", "none"], pa.bool_(), [True, False, True, None]),
+        (["Yes", "no"], pa.bool_(), [True, False]),
+        (["Y", "N"], pa.bool_(), [True, False]),
+        (["F", "F", "M"], pa.string(), ["F", "F", "M"]),
+        (["yes", "no", "maybe"], pa.string(), ["yes", "no", "maybe"]),
+        (["None", " a ", "-", "NA", "", "\\N"], pa.string(), ["None", "a", "-", None, None, None]),
+        (["2024-02-29", "-"], pa.date32(), [date(2024, 2, 29), None]),
+        (["", "NA"], pa.null(), [None, None]),
+    ],
+)
+def test_a_column_gets_the_type_and_values_it_shows(read, write, cells, kind, values):
+    result = read(write(cells))
+    assert (result.types["x"], result.columns["x"]) == (kind, values)
+
+
+@both_formats
+@pytest.mark.parametrize(
+    ("clean", "dirty", "expected"),
+    [
+        ("1.5", "about 2", "a number"),
+        ("1.5", "1,5", "a number"),
+        ("7", "0x10", "a number"),
+        ("true", "perhaps", "true or false"),
+        ("yes", "yse", "true or false"),
+        ("2024-01-05", "2024-02-30", "a date"),
+        ("2024-01-05 10:00", "2024-01-05 25:00", "a date"),
+        ("25/01/2024", "01/25/2024", "a date"),
+    ],
+)
+def test_one_dirty_cell_is_an_error_and_changes_no_type(read, write, clean, dirty, expected):
+    with pytest.raises(InputError, match=f'column x: "{dirty}" is not {expected}'):
+        read(write([dirty] + [clean] * 12))
+
+
+@settings(derandomize=True, deadline=None, max_examples=120)
+@given(
+    st.lists(st.datetimes(datetime(1970, 1, 1), datetime(2060, 1, 1)), max_size=5),
+    st.sampled_from(
+        [
+            "%Y-%m-%dT%H:%M:%S",
+            "%Y-%m-%d %H:%M:%S,%f",
+            "%Y-%m-%dT%H:%M:%S.%f123",
+            "%Y/%m/%d %H:%M",
+            "%d.%m.%Y %H:%M:%S",
+            "%m/%d/%Y %I:%M:%S %p",
+            "%d/%m/%y %H:%M",
+            "%d-%b-%Y %H:%M",
+            "%B %d, %Y %I:%M %p",
+            "%a, %d %b %Y %H:%M:%S GMT",
+            "%d/%b/%Y:%H:%M:%S -0700",
+            "%Y-%m-%dT%H:%M:%SZ",
+            "%Y-%m-%d %H:%M:%S+05:30",
+        ]
+    ),
+)
+def test_times_are_read_as_strptime_reads_them(read, times, layout):
+    cells = [time.strftime(layout) for time in [datetime(2024, 1, 31), *times]]
+    result = read(as_csv(cells))
+    assert result.types["x"] == TIMESTAMP
+    assert result.columns["x"] == [datetime.strptime(cell, layout) for cell in cells]
+
+
+@both_formats
+@pytest.mark.parametrize("naive", [[], ["2024-07-01 08:00"]])
+def test_a_timezone_moves_only_the_times_that_carry_an_offset(read, write, naive):
+    cells = ["2024-07-01T12:00:00Z", "2024-07-01T14:00:00+02:00", *naive]
+    times = read(write(cells), timezone="America/New_York").columns["x"]
+    assert times == [datetime(2024, 7, 1, 8)] * len(cells)
+
+
+@both_formats
+def test_an_unknown_date_order_stops_even_when_skipping(read, write):
+    text = write(["01/02/2024", "03/04/2024"])
+    with pytest.raises(InputError, match=r'"01/02/2024" could have the day.*--date-order'):
+        read(text, on_bad_rows="skip")
+    assert read(text, date_order="dmy").columns["x"][0] == date(2024, 2, 1)
+    assert read(text, date_order="mdy").columns["x"][0] == date(2024, 1, 2)
+    assert read(text, {"n": pa.float64()}).columns == {"n": [1, 1]}
+
+
+def test_one_column_settles_the_style_of_another(read):
+    result = read("a;b;c;d\n01/02/2024;25/02/2024;1.234;0,5\n01/02/2024;;950;1,5\n")
+    assert (result.columns["a"][0], result.columns["c"]) == (date(2024, 2, 1), [1234, 950])
+
+
+@pytest.mark.parametrize(
+    ("text", "with_point", "with_comma"),
+    [('n,x\n1,"1,234"\n', 1234, 1.234), ("n;x\n1;1.050\n2;950\n", 1.05, 1050)],
+)
+def test_an_unknown_decimal_mark_is_asked_for(read, text, with_point, with_comma):
+    with pytest.raises(InputError, match=r"line 2, column x: .*--decimal"):
+        read(text)
+    assert read(text, decimal=".").columns["x"][0] == with_point
+    assert read(text, decimal=",").columns["x"][0] == with_comma
+
+
+def test_one_stray_comma_does_not_turn_fractions_into_thousands(read):
+    with pytest.raises(InputError, match="--decimal"):
+        read(as_csv(["1.234", "2.345", "1,5"]))
+
+
+@both_formats
+@pytest.mark.parametrize("late", ["0.6", "0,6"])
+def test_whole_numbers_may_hold_a_fraction_after_the_sample(read, short_sample, late, write):
+    result = read(write(["5"] * 100 + [late]))
+    assert (result.types["x"], result.columns["x"][-1]) == (pa.int64(), 0.6)
+
+
+@both_formats
+def test_a_column_empty_in_the_sample_is_typed_where_it_has_values(read, short_sample, write):
+    result = read(write([""] * 100 + ["2.5"]))
+    assert (result.types["x"], result.columns["x"][-2:]) == (pa.null(), [None, 2.5])
+
+
+@both_formats
+def test_copied_columns_keep_every_digit_and_space(read, write):
+    assert read(write([" 007 ", "NA"]), {"x": pa.string()}).columns["x"] == [" 007 ", "NA"]
+    big = read(write([str(2**63 - 1), "12.0"]), {"x": pa.int64()})
+    assert big.columns["x"] == [2**63 - 1, 12]
+    with pytest.raises(InputError, match=r'"0\.6" is not a whole number'):
+        read(write(["1", "0.6"]), {"x": pa.int64()})
+
+
+@both_formats
+def test_booleans_are_one_and_zero_where_numbers_are_wanted(read, write):
+    assert read(write([True, False]), {"x": pa.float64()}).columns["x"] == [1, 0]
