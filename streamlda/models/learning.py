@@ -1,6 +1,7 @@
 """How every estimator takes in rows, keeps its state, and solves when it must."""
 
 import copy
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import fields
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import DataConversionWarning, NotFittedError
 
 from streamlda.engine.accumulation import collect
 from streamlda.engine.class_stats import ClassStats
@@ -87,6 +88,9 @@ class Learner(BaseEstimator, ABC):
         self._check()
         execution = Execution(self.n_jobs, memory, progress, checkpoint, client)
         source = as_source(X, y, sample_weight)
+        if isinstance(y, np.ndarray) and y.ndim == 2:
+            message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
+            warnings.warn(message, DataConversionWarning, stacklevel=2)
         if not source.rereadable:
             self._require_one_pass("This input can be read only once")
         trial = copy.copy(self)
@@ -282,14 +286,18 @@ class Learner(BaseEstimator, ABC):
 
     def __dir__(self) -> list[str]:
         # A notebook reads every attribute listed here, which would solve the model to show it.
-        cell, kind = self.__dict__.get("_cell"), type(self)
-        known = {} if cell is None else cell.results
-        return [
-            name
-            for name in super().__dir__()
-            if not isinstance(attribute := getattr(kind, name, None), fitted)
-            or attribute.name in known
-        ]
+        known = self._cell.results if self.__sklearn_is_fitted__() else {}
+
+        def is_ready(name: str) -> bool:
+            attribute = getattr(type(self), name, None)
+            if isinstance(attribute, fitted):
+                return attribute.name in known
+            try:
+                return hasattr(self, name)
+            except InputError:
+                return False
+
+        return [name for name in object.__dir__(self) if is_ready(name)]
 
 
 def _declaring(learnt: dict[str, Any], classes: Any) -> dict[str, Any]:

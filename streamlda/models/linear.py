@@ -1,10 +1,12 @@
 """What the linear models share: coefficients, Fisher's directions and `transform`."""
 
+import copy
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import TransformerMixin
+from sklearn.utils import estimator_html_repr
 
 from streamlda.errors import InputError
 from streamlda.models.base import Discriminant
@@ -23,7 +25,7 @@ class LinearDiscriminant(TransformerMixin, Discriminant):
 
     n_components: int | None
     reduced_rank: int | None = None
-    _predictor: fitted[LinearPredictor]  # type: ignore[assignment]
+    _predictor: fitted[LinearPredictor]
 
     def transform(self, X: Any) -> Any:
         """Return the rows along Fisher's directions, (n, n_components).
@@ -85,6 +87,13 @@ class LinearDiscriminant(TransformerMixin, Discriminant):
         """Of the regularised covariance in standardised units; NaN if that is not held."""
         whitening = self._solution.whitening
         return np.nan if whitening is None else whitening.condition_number()
+
+    def _html_repr(self) -> str:
+        # scikit-learn's diagram asks for the output names, which would solve the model to show it.
+        shown = copy.copy(self)
+        if self.__sklearn_is_fitted__() and "solution" not in self._cell.results:
+            shown.__dict__["get_feature_names_out"] = None
+        return estimator_html_repr(shown)
 
     def _check(self) -> None:
         super()._check()
