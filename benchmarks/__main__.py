@@ -8,7 +8,6 @@ import traceback
 import warnings
 from pathlib import Path
 
-import streamlda as sl
 from benchmarks import arrays, files, models, processes, results, sweep
 from benchmarks.workloads import Workloads
 
@@ -78,7 +77,8 @@ def measure(names, workloads):
 
 def main():
     options = parse_arguments()
-    warnings.simplefilter("ignore", sl.StreamLDAWarning)
+    # Both sides have things to say about the odd shapes that they are given here.
+    warnings.simplefilter("ignore", UserWarning)
     if options.replay:
         run = results.Run.load(options.replay)
         print(run.machine, results.heading("all"), sep="\n")

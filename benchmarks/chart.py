@@ -3,7 +3,7 @@
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-_COLOURS = {"met": "#2a6fb0", "missed": "#d9822b"}
+_MET, _MISSED = "#2a6fb0", "#d9822b"
 
 
 def draw(run, path):
@@ -15,7 +15,7 @@ def draw(run, path):
     ratios, rows = [result.theirs / result.ours for result in shown], range(len(shown))
     figure = Figure(figsize=(9.5, 1.3 + 0.27 * len(shown)), layout="constrained")
     axes = figure.subplots()
-    colours = [_COLOURS[result.verdict] for result in shown]
+    colours = [_MISSED if result.verdict == "missed" else _MET for result in shown]
     axes.barh(rows, [ratio - 1 for ratio in ratios], left=1, height=0.62, color=colours)
     targets = [result.faster for result in shown]
     axes.scatter(targets, rows, marker="|", s=190, color="black", zorder=3)

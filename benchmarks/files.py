@@ -20,9 +20,7 @@ def fit_file(path, **options):
 def parquet(workloads):
     for name, path in (("floats", workloads.floats_parquet()), ("log", workloads.log_parquet())):
         ours, model = workloads.time(partial(fit_file, path))
-        shape = pq.read_metadata(path)
-        limit = workloads.time(partial(peers.decode_parquet, path)).seconds
-        limit += peers.product_limit(workloads, shape.num_rows, shape.num_columns - 1)
+        limit = peers.parquet_limit(workloads, path)
         row = partial(Result, f"fit {name} Parquet", ours, limit=limit)
         theirs, expected = workloads.time(partial(peers.hand_loop_on_parquet, path))
         require_same_statistics(model, *expected)
@@ -40,8 +38,7 @@ def zarr_store(workloads):
     ours, model = workloads.time(partial(sl.LDA().fit, X, y))
     theirs, expected = workloads.time(partial(peers.dask_idiom, X, y, classes=10))
     require_same_statistics(model, *expected)
-    limit = workloads.time(partial(peers.decode_zarr, X)).seconds
-    limit += peers.product_limit(workloads, *X.shape)
+    limit = peers.zarr_limit(workloads, X)
     yield Result("fit floats Zarr", ours, "the Dask idiom", theirs, faster=3, limit=limit)
 
 

@@ -93,14 +93,23 @@ def product_limit(workloads, rows, features):
     return min(times)
 
 
-def decode_parquet(path):
-    def decode(group):
-        file = pq.ParquetFile(path, pre_buffer=False, read_dictionary=[LABEL])
-        for _ in file.iter_batches(row_groups=[group], use_threads=False):
+def parquet_limit(workloads, path):
+    """Return the time of decoding alone, at the better of two batch sizes, plus that of XᵀX."""
+    metadata = pq.read_metadata(path)
+
+    def decode(batch_size, group):
+        file = pq.ParquetFile(
+            path, metadata=metadata, read_dictionary=[LABEL], pre_buffer=False, buffer_size=1 << 16
+        )
+        for _ in file.iter_batches(batch_size, row_groups=[group], use_threads=False):
             pass
 
-    on_every_core(decode, range(pq.read_metadata(path).num_row_groups))
+    groups = range(metadata.num_row_groups)
+    ways = (partial(on_every_core, partial(decode, size), groups) for size in (1 << 13, 1 << 16))
+    decoding = min(workloads.time(way, repeats=3).seconds for way in ways)
+    return decoding + product_limit(workloads, metadata.num_rows, metadata.num_columns - 1)
 
 
-def decode_zarr(X):
-    on_every_core(lambda index: X.blocks[index].shape, range(X.cdata_shape[0]))
+def zarr_limit(workloads, X):
+    decode = partial(on_every_core, lambda index: X.blocks[index].shape, range(X.cdata_shape[0]))
+    return workloads.time(decode).seconds + product_limit(workloads, *X.shape)

@@ -1,5 +1,6 @@
 """Whole processes: the command's peak memory, and a cluster's scaling."""
 
+import logging
 import os
 from functools import partial
 from pathlib import Path
@@ -49,6 +50,7 @@ def _peaks(path, copies):
 def cluster(workloads):
     from distributed import Client, LocalCluster
 
+    logging.getLogger("distributed").setLevel(logging.WARNING)
     path = workloads.floats_parquet()
     with (
         LocalCluster(

@@ -37,8 +37,10 @@ class Result:
             return "met" if self.ours <= self.at_most * self.theirs else "missed"
         if self.faster is None:
             return ""
+        if self.theirs >= self.faster * self.ours:
+            return "met"
         near_limit = self.limit is not None and self.ours <= NEAR_LIMIT * self.limit
-        return "met" if near_limit or self.theirs >= self.faster * self.ours else "missed"
+        return "met, at the limit" if near_limit else "missed"
 
     def line(self, judged=True):
         ratio = target = ""

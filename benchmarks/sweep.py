@@ -81,7 +81,8 @@ def _shapes(workloads, X, y):
         require_same_posteriors(model, peer, rows)
         yield _row(f"{name}: Dask", ours, theirs, "scikit-learn, in memory")
 
-        if not workloads.quick:
+        # Processes start slowly, so quick mode tries the command on one shape.
+        if not workloads.quick or name == "string labels":
             path = workloads.scratch / "sweep.parquet"
             pq.write_table(as_table(rows, labels), path, use_dictionary=[LABEL])
             yield _command(workloads, name, path, peer, rows, known_fit=theirs)
@@ -91,8 +92,9 @@ def _command(workloads, name, path, peer, X, known_fit=0.0):
     """Time whole processes. A slow fit that is already timed stands for the peer's whole script."""
     saved = workloads.scratch / "sweep.npz"
     ours = run_streamlda("fit", path, "--label", LABEL, "-o", saved)
-    table = as_table(X[:200], np.zeros(len(X[:200]))).drop_columns(LABEL)
-    require_same_predictions(sl.load(saved).predict(table), peer.predict(X[:200]))
+    rows = X[:: max(len(X) // 2000, 1)]
+    predicted = sl.load(saved).predict(pd.DataFrame(rows).add_prefix("x"))
+    require_same_predictions(predicted, peer.predict(rows))
     work, note = f"{name}: command", f"{ours.megabytes:,.0f} MB"
     if known_fit > 10:
         return _row(work, ours.seconds, known_fit, "scikit-learn, in memory", note)
