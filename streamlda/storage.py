@@ -291,3 +291,22 @@ def _upload_folder(folder: str, remote: Any, key: str) -> None:
     finally:
         with suppress(Exception):
             remote.rm(staged, recursive=True)
+
+
+def exists(path: PathLike, storage_options: Options = None) -> bool:
+    if (local := local_path(path)) is not None:
+        return os.path.exists(local)
+    remote, key = filesystem(path, storage_options)
+    with failing_clearly("read", path, storage_options):
+        remote.invalidate_cache()
+        return bool(remote.exists(key))
+
+
+def remove(path: PathLike, storage_options: Options = None) -> None:
+    """Delete a file, if it is there."""
+    with failing_clearly("deleted", path, storage_options), suppress(FileNotFoundError):
+        if (local := local_path(path)) is not None:
+            os.unlink(local)
+        else:
+            remote, key = filesystem(path, storage_options)
+            remote.rm_file(key)

@@ -149,7 +149,7 @@ def text_codes(
 ) -> tuple[Indices, list[str | None]]:
     """Return a column's values as text, with each row's code. Empty text and NaN are missing.
 
-    With `plain`, 1, 1.0 and "1" get one spelling. Past `limit` distinct values, no text is returned.
+    With `plain`, 1, 1.0 and "1" get one spelling. Past `limit` distinct values, there is no text.
     """
     if column.null_count == len(column):
         return np.zeros(len(column), np.uint8), [None]

@@ -62,7 +62,7 @@ def check_classes(classes: NDArray, where: str) -> None:
     if classes.dtype.kind == "f" and np.count_nonzero(classes % 1) > MOST_FRACTIONAL_CLASSES:
         raise InputError(
             f"{where}: the label looks continuous, with values such as {listing(classes[:4])}. "
-            "Use classes, or a comparison such as 'delay > 15'."
+            "Unknown label type: use classes, or a comparison such as 'delay > 15'."
         )
 
 

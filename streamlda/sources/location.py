@@ -8,18 +8,24 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamlda.errors import InputError, printable
+from streamlda import storage
+from streamlda.errors import InputError
 
 STANDARD_INPUT = "-"
+REMOTE_BLOCK = 4 << 20
 
 
 @dataclass(frozen=True)
 class Location:
-    """One file. `name` is safe to show and to save; `path` and the options may hold secrets."""
+    """One file. `name` is safe to show and to save; `path` and the options may hold secrets.
+
+    `stamp` changes when the file does: its time of modification, or its version in a store.
+    """
 
     path: str = field(repr=False)
     size: int | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    stamp: str = ""
 
     @property
     def is_stream(self) -> bool:
@@ -28,20 +34,30 @@ class Location:
 
     @property
     def name(self) -> str:
-        return "standard input" if self.path == STANDARD_INPUT else printable(self.path, 500)
+        return "standard input" if self.path == STANDARD_INPUT else storage.safe_name(self.path)
 
     def open(self) -> pa.NativeFile:
         """Open the stored bytes. The result can seek unless this is a stream."""
         if self.is_stream:
             source = os.dup(0) if self.path == STANDARD_INPUT else self.path
-            return pa.PythonFile(open(source, "rb"), mode="r")  # noqa: SIM115
+            return pa.PythonFile(open(source, "rb"), mode="r")
+        if storage.is_url(self.path):
+            remote, key = storage.filesystem(self.path, self.storage_options)
+            return pa.PythonFile(remote.open(key, "rb", block_size=REMOTE_BLOCK), mode="r")
         return pa.OSFile(self.path)
 
     @contextmanager
-    def reading(self, kind: str) -> Iterator[None]:
+    def reading(self, kind: str, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
         """Turn a failure to read or decode this file into an error that names it."""
+        # Remote clients raise classes of their own, with no common base.
+        remote = storage.is_url(self.path)
         try:
             yield
-        except (OSError, EOFError, pa.ArrowException) as error:
-            cause = printable(str(error).strip(), 300)
-            raise InputError(f"{self.name}: cannot be read as {kind}: {cause}") from error
+        except InputError:
+            raise
+        except Exception as error:
+            if not (remote or isinstance(error, (OSError, EOFError, pa.ArrowException, *also))):
+                raise
+            cause = storage.safe_cause(error, self.path, self.storage_options)
+            message = f"{self.name}: cannot be read as {kind}: {cause}."
+            raise InputError(message) from (None if remote else error)

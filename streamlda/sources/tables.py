@@ -1,16 +1,18 @@
 """What every table format provides: a schema, and partitions that yield Arrow tables."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import pyarrow as pa
 
-from streamlda.features.names import match_names  # noqa: F401
 from streamlda.features.place import Place
 
 if TYPE_CHECKING:
     from streamlda.sources.conditions import Condition
+
+# Reasons in `Chunk.skipped`. One that starts with NOTE is a warning, not a count of rows.
+FILTERED, NOTE = "filtered out", "note: "
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,23 @@ class Plan:
     portable : the partitions go to other processes, so they hold places to read, never data.
     workers : how many partitions are worked on at once.
     memory : the bytes that one worker may hold, where a format cannot be read in batches.
+    one_batch : each partition's results are held whole, so keep it to about one batch.
+    views : the work on a batch of an array in memory copies little, so it may be longer.
+    hashes : the pass calls `Batch.hashes`, so rows of different files must be told apart.
     """
 
     batch_bytes: int = 16 << 20
     portable: bool = False
     workers: int = 1
     memory: int = 1 << 30
+    one_batch: bool = False
+    views: bool = False
+    hashes: bool = False
+
+    def widened(self, columns: int, outputs: int) -> "Plan":
+        """Return the plan for rows of `columns` numbers that each give rise to `outputs` more."""
+        share = min(1, (columns + 8) / (2 * outputs + 1))
+        return replace(self, batch_bytes=max(int(self.batch_bytes * share), 1 << 14), views=False)
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,9 @@ class Request:
     label: str | None = None
     where: "Condition | None" = None
     timezone: str | None = None
+
+    def empty_table(self) -> pa.Table:
+        return pa.schema(self.types.items()).empty_table()
 
 
 @dataclass(frozen=True)

@@ -106,13 +106,13 @@ class Design:
         return dense, Thin(loose[:, left], self.codes, sizes), order
 
 
-def concatenate(designs: tuple[Design, ...]) -> Design:
+def concatenate(designs: tuple[Design, ...], max_categories: int) -> Design:
     """Join designs of which each `joins` the first."""
     if len(designs) == 1:
         return designs[0]
     layout = designs[0].layout
     for design in designs[1:]:
-        layout = layout.union(design.layout)
+        layout = layout.union(design.layout, max_categories)
     layout = layout.with_fills({v.name: v.fill or 0.0 for d in designs for v in d.layout.flagged})
     parts = [design.numbers for design in designs]
     numbers = sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
@@ -127,11 +127,16 @@ def concatenate(designs: tuple[Design, ...]) -> Design:
         if variable.name in joined:
             numbers[joined[variable.name], j] = variable.fill
     codes = []
-    for j, variable in enumerate(layout.categories):
+    sides = [
+        {v.name: (v.levels or (), c) for v, c in zip(d.layout.categories, d.codes, strict=True)}
+        for d in (designs if layout.categories else ())
+    ]
+    for variable in layout.categories:
         index = {level: at for at, level in enumerate(variable.levels or ())}
-        lookups = [[index[level] for level in d.layout.categories[j].levels or ()] for d in designs]
-        moved = [np.take(lookup, d.codes[j]) for lookup, d in zip(lookups, designs, strict=True)]
-        codes.append(np.concatenate(moved))
+        own = (side[variable.name] for side in sides)
+        codes.append(
+            np.concatenate([np.take([index[at] for at in levels], c) for levels, c in own])
+        )
     weights = None
     if any(design.weights is not None for design in designs):
         weights = np.concatenate(

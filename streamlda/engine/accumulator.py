@@ -1,0 +1,178 @@
+"""The state of a running accumulation: statistics, and small batches that wait to join them."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamlda.engine.execution import Execution, results_held
+from streamlda.engine.tally import NOTHING, Tally
+from streamlda.errors import InputError, listing
+from streamlda.features.batch import Batch
+from streamlda.features.encoder import Encoder
+from streamlda.features.numbers import LARGEST, check_numbers
+from streamlda.features.targets import check_classes
+from streamlda.stats.design import Design, concatenate
+from streamlda.stats.labels import unite
+from streamlda.stats.layout import Layout
+from streamlda.stats.moments import DETAIL, WIDE, Keeps
+from streamlda.stats.statistics import Statistics
+
+# Every batch costs a merge, so batches wait until they fill this much, or rival the statistics.
+WAITING_BYTES, WAITING_BATCHES = 4 << 20, 512
+
+_NO_CLASSES = np.zeros(0)
+
+
+def statistics_bytes(keeps: Keeps, n_classes: int, n_features: int, n_rows: int | None) -> int:
+    """Return the size of one copy of the statistics. `n_rows` is None if there are many."""
+    if n_rows is not None and n_rows <= n_features >= WIDE:
+        products = n_rows
+    else:
+        products = n_features * (n_classes if keeps == "per_class" else 1)
+    return 8 * n_features * (3 * n_classes + products * (keeps != "diagonal"))
+
+
+def require_memory(
+    execution: Execution, keeps: Keeps, n_classes: int, n_features: int, n_rows: int | None
+) -> int:
+    """Refuse statistics that cannot fit, or return their size."""
+    size = statistics_bytes(keeps, n_classes, n_features, n_rows)
+    if results_held(1) * size > execution.budget:
+        options = ["allow more memory", "use fewer columns or categories"]
+        options += ['choose covariance="diagonal"'] * (keeps != "diagonal")
+        options += ["pool the classes' covariances with LDA"] * (keeps == "per_class")
+        options += ["check that the label holds classes"] * (n_classes > 1000)
+        classes = f" and {n_classes:,} classes" if n_classes > 2 else ""
+        what = f"Statistics of {n_features:,} features{classes}"
+        execution.require(results_held(1) * size, what, f"You can {', or '.join(options)}.")
+    return size
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """A value: adding rows returns a new one, so a rejected batch changes nothing.
+
+    `classes`, `layout` and `n_rows` cover the `waiting` rows as well as the `reduced` ones.
+    """
+
+    keeps: Keeps
+    encoder: Encoder
+    reduced: Statistics | None = None
+    waiting: tuple[Design, ...] = ()
+    waiting_bytes: int = 0
+    classes: NDArray = field(default_factory=lambda: _NO_CLASSES)
+    layout: Layout | None = None
+    n_rows: int = 0
+    tally: Tally = NOTHING
+    has_many_rows: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        width = 0 if self.layout is None else self.layout.n_features
+        return statistics_bytes(self.keeps, len(self.classes), width, self.n_rows)
+
+    def holding(self, statistics: Statistics) -> "Accumulator":
+        """Return an accumulator with these statistics in place of its own."""
+        return replace(
+            self,
+            keeps=statistics.moments.keeps,
+            reduced=statistics,
+            waiting=(),
+            waiting_bytes=0,
+            classes=statistics.classes,
+            layout=statistics.layout,
+            n_rows=int(statistics.moments.rows.sum()),
+        )
+
+    def add(self, batch: Batch, execution: Execution, borrowed: bool = False) -> "Accumulator":
+        """Take in a batch. If `borrowed`, its owner may change its arrays afterwards."""
+        batch, design = self.encoder.encode(batch)
+        tally = self.tally + Tally.of(batch, design)
+        if design is None:
+            return replace(self, tally=tally)
+        classes, layout = self._grown(design.labels.values, design.layout, batch.place.name)
+        n_rows = self.n_rows + len(design)
+        few = None if self.has_many_rows else n_rows
+        size = require_memory(execution, self.keeps, len(classes), layout.n_features, few)
+        enough = max(WAITING_BYTES, min(2 * size, execution.budget // 16))
+        if 2 * design.nbytes >= enough:
+            reduced = self._merged(self.reduced, self._reduce(design, batch))
+            waiting, waiting_bytes = self.waiting, self.waiting_bytes
+        else:
+            if not design.layout.named:
+                check_numbers(design.numbers, batch.place)
+            base = self if not self.waiting or self.waiting[0].joins(design) else self.settled()
+            reduced, waiting_bytes = base.reduced, base.waiting_bytes + design.nbytes
+            waiting = (*base.waiting, _copied(design) if borrowed else design)
+        grown = Accumulator(
+            self.keeps,
+            self.encoder,
+            reduced,
+            waiting,
+            waiting_bytes,
+            classes,
+            layout,
+            n_rows,
+            tally,
+            self.has_many_rows,
+        )
+        is_full = waiting_bytes >= enough or (len(waiting) >= WAITING_BATCHES)
+        return grown.settled() if is_full else grown
+
+    def settled(self) -> "Accumulator":
+        """Return the same accumulation with no rows waiting."""
+        if not self.waiting:
+            return self
+        design = concatenate(self.waiting, self.encoder.features.max_categories)
+        return self.holding(self._merged(self.reduced, self._reduce(design, None)))
+
+    def merge(self, other: "Accumulator", execution: Execution) -> "Accumulator":
+        ours, theirs = self.settled(), other.settled()
+        merged = ours if ours.reduced is not None else replace(theirs, encoder=ours.encoder)
+        if ours.reduced is not None and theirs.reduced is not None:
+            classes, layout = ours._grown(theirs.classes, theirs.reduced.layout, "")
+            keeps = min(ours.keeps, theirs.keeps, key=DETAIL.index)
+            n_rows = None if ours.has_many_rows else ours.n_rows + theirs.n_rows
+            require_memory(execution, keeps, len(classes), layout.n_features, n_rows)
+            merged = ours.holding(ours._merged(ours.reduced, theirs.reduced))
+        return replace(merged, tally=ours.tally + theirs.tally)
+
+    def _grown(self, classes: NDArray, layout: Layout, where: str) -> tuple[NDArray, Layout]:
+        features = self.encoder.features
+        if self.layout is not None:
+            try:
+                layout = self.layout.union(layout, features.max_categories)
+            except InputError as error:
+                raise InputError(f"{where}: {error}" if where not in ("", "X") else error) from None
+        if layout.flagged and features.missing != "flag":
+            raise InputError(
+                f"{listing(v.name for v in layout.flagged)}: no value at all in a run of rows. "
+                'Leave the column out, or choose "flag" for missing values.'
+            )
+        classes = unite(self.classes, classes)
+        if classes is not self.classes:
+            check_classes(classes, where or "y")
+        return classes, layout
+
+    def _reduce(self, design: Design, batch: Batch | None) -> Statistics:
+        statistics = design.reduce(self.keeps, may_keep_rows=not self.has_many_rows)
+        moments = statistics.moments
+        if not (
+            np.isfinite(moments.squares.sum()) and abs(moments.means).max(initial=0) <= LARGEST
+        ):
+            if batch is not None:
+                check_numbers(design.numbers, batch.place)
+            raise InputError("The weighted sums of squares overflow. Rescale the weights.")
+        return statistics
+
+    def _merged(self, first: Statistics | None, second: Statistics) -> Statistics:
+        limit = self.encoder.features.max_categories
+        return second if first is None else first.merge(second, limit)
+
+
+def _copied(design: Design) -> Design:
+    weights = None if design.weights is None else design.weights.copy()
+    numbers = design.numbers
+    numbers = numbers.copy(order="K") if isinstance(numbers, np.ndarray) else numbers.copy()
+    return Design(design.layout, numbers, design.labels, weights, design.holes, design.codes)

@@ -1,0 +1,95 @@
+"""Apply a fitted model to rows from any input, in order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from streamlda.engine.execution import Execution
+from streamlda.engine.machine import single_blas_thread
+from streamlda.engine.passes import map_source
+from streamlda.features.batch import Batch
+from streamlda.features.blocks import Block
+from streamlda.features.encoding import Encoding
+from streamlda.features.place import Place
+from streamlda.sources.arrays import ArraySource, numeric_block
+from streamlda.sources.dask_arrays import DaskArraySource
+from streamlda.sources.reading import as_source
+
+# Arrays of fewer values than this are not worth a pass.
+SMALL = 1 << 17
+
+
+@dataclass(frozen=True)
+class Application:
+    """`function` of each block of a batch, joined. It makes up to `width` numbers of a row."""
+
+    encoding: Encoding
+    function: Callable[[Block], NDArray]
+    width: int = 0
+
+    def empty(self) -> NDArray:
+        """Return no rows, in the shape and type of a result."""
+        return self.function(Block(self.encoding.centre[None]))[:0]
+
+    def __call__(self, batch: Batch, out: NDArray | None = None) -> NDArray:
+        for rows, block in self.encoding.blocks(batch, self.width):
+            result = self.function(block)
+            if out is None and len(result) == len(batch):
+                return result
+            if out is None:
+                out = np.empty((len(batch), *result.shape[1:]), result.dtype)
+            out[rows] = result
+        return self.empty() if out is None else out
+
+
+def apply(
+    X: Any,
+    encoding: Encoding,
+    function: Callable[[Block], NDArray],
+    execution: Execution,
+    width: int = 0,
+) -> Any:
+    """Return `function` of every row of X. The result for a Dask array is a lazy Dask array."""
+    source, application = as_source(X), Application(encoding, function, width)
+    if isinstance(source, DaskArraySource):
+        return _lazily(source, application, execution)
+    if not isinstance(source, ArraySource):
+        parts = list(map_source(source, application, execution, encoding, labelled=False))
+        return np.concatenate(parts or [application.empty()])
+    count = source.X.shape[0]
+    if isinstance(source.X, np.ndarray) and count * max(source.n_features, width) <= SMALL:
+        return application(Batch(numeric_block(source.X)))
+    empty = application.empty()
+    out = np.empty((count, *empty.shape[1:]), empty.dtype)
+
+    def fill(batch: Batch) -> None:
+        start = batch.place.rows
+        application(batch, out[start : start + len(batch)])
+
+    for _ in map_source(source, fill, replace(execution, client=None), encoding, labelled=False):
+        pass
+    return out
+
+
+def _lazily(source: DaskArraySource, application: Application, execution: Execution) -> Any:
+    application(Batch(np.empty((0, source.n_features))))
+    X, empty = source.bands(execution.plan()), application.empty()
+    starts = None if source.n_rows is None else np.cumsum([0, *X.chunks[0]]).tolist()
+    shape = {"drop_axis": 1} if empty.ndim == 1 else {"chunks": (X.chunks[0], empty.shape[1:])}
+    return X.map_blocks(_BlockApplication(application, starts), meta=empty, **shape)
+
+
+class _BlockApplication:
+    def __init__(self, application: Application, starts: list[int] | None) -> None:
+        self._application, self._starts = application, starts
+
+    def __call__(self, X: Any, block_id: tuple[int, ...] = (0,)) -> NDArray:
+        at = block_id[0]
+        place = Place(f"X, block {at}") if self._starts is None else Place("X", self._starts[at])
+        X = numeric_block(X.tocsr() if sparse.issparse(X) else X)
+        with single_blas_thread():
+            return self._application(Batch(X, place=place))

@@ -1,0 +1,335 @@
+"""`ClassStats`: the statistics that users hold, fed from any input."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamlda import archive
+from streamlda.engine.accumulator import Accumulator, require_memory
+from streamlda.engine.collecting import require_labels, run_pass
+from streamlda.engine.execution import Execution
+from streamlda.engine.packing import Packed, pack, unpack
+from streamlda.engine.review import column_warnings, label_warnings, without_cut_labels
+from streamlda.engine.tally import Tally
+from streamlda.errors import InputError, listing, unknown_name, warn
+from streamlda.features.encoder import Encoder
+from streamlda.features.encoding import Encoding
+from streamlda.features.options import Features, as_features
+from streamlda.sources.arrays import ArraySource
+from streamlda.sources.reading import as_source
+from streamlda.sources.source import Source, Use
+from streamlda.stats.layout import Layout
+from streamlda.stats.moments import Floats, Keeps, Moments
+from streamlda.stats.statistics import Statistics
+from streamlda.storage import PathLike
+
+_DEFAULT = Execution()
+
+
+def _frozen(values: NDArray) -> NDArray:
+    view = values.view()
+    view.flags.writeable = False
+    return view
+
+
+class ClassStats:
+    """Per-class counts, means and centred sums of outer products, which merge exactly.
+
+    Parameters
+    ----------
+    per_class : keep a scatter matrix for each class, as QDA needs, and not just their sum.
+    diagonal : keep variances only, in O(Kd) memory.
+    features : how table columns become numbers.
+
+    Examples
+    --------
+    >>> monday = ClassStats().partial_fit([[0.0], [2.0]], ["a", "a"])
+    >>> tuesday = ClassStats().partial_fit([[4.0], [7.0]], ["a", "b"])
+    >>> (monday + tuesday).means.tolist()
+    [[2.0], [7.0]]
+    """
+
+    # NumPy scalars must defer to __rmul__.
+    __array_ufunc__ = None
+
+    def __init__(
+        self, per_class: bool = False, *, diagonal: bool = False, features: Features | None = None
+    ) -> None:
+        if per_class and diagonal:
+            raise InputError("Choose per_class or diagonal: variances are always kept per class.")
+        keeps: Keeps = "per_class" if per_class else "diagonal" if diagonal else "pooled"
+        self._state = Accumulator(keeps, Encoder(as_features(features)))
+
+    @classmethod
+    def of(cls, state: Accumulator) -> Self:
+        stats = cls.__new__(cls)
+        stats._state = state
+        return stats
+
+    def copy(self) -> Self:
+        return self.of(self._state)
+
+    def holding(self, statistics: Statistics) -> Self:
+        """Return a copy with `statistics` in place of its own."""
+        return self.of(self._state.holding(statistics))
+
+    def __getstate__(self) -> dict[str, Accumulator]:
+        return {"_state": self._state.settled()}
+
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, execution: Execution = _DEFAULT
+    ) -> Self:
+        """Add rows from an array, a table or a source. If they are refused, nothing changes."""
+        source, before = as_source(X, y, sample_weight), self._state
+        features = before.encoder.features
+        if features.needs_sample:
+            raise InputError(
+                "clip needs limits that are fixed before the first chunk. Use fit, or give the "
+                "limits: those of a fitted model are in model.stats_.features."
+            )
+        require_labels(source)
+        if isinstance(source, ArraySource) and source.is_small and execution.checkpoint is None:
+            batch = source.prepared(Use(features, learning=True)).only_batch()
+            after, messages = before.add(batch, execution, borrowed=True), []
+        else:
+            after, messages = _with_source(before, source, execution)
+        if after.layout is not before.layout:
+            old = column_warnings(before.layout, features)
+            messages += [
+                text for text in column_warnings(after.layout, features) if text not in old
+            ]
+        for message in messages:
+            warn(message)
+        self._state = after
+        return self
+
+    def merge(self, *others: "ClassStats") -> Self:
+        """Return the statistics of all the rows. Classes and columns are matched by name."""
+        total = self._state
+        for other in others:
+            self._check_joinable(other)
+            total = total.merge(other._state, _DEFAULT)
+        old = [
+            m
+            for side in (self, *others)
+            for m in column_warnings(side._state.layout, self.features)
+        ]
+        for message in column_warnings(total.layout, self.features):
+            if message not in old:
+                warn(message)
+        return self.of(total)
+
+    def _check_joinable(self, other: object) -> None:
+        if not isinstance(other, ClassStats):
+            raise InputError(f"Statistics combine with statistics, not {type(other).__name__}.")
+        if self.features != other.features and self.n_rows and other.n_rows:
+            raise InputError(
+                f"The two sides encode their columns differently: {self.features} and "
+                f"{other.features}. Give every shard the first one's `features`."
+            )
+
+    def __add__(self, other: "ClassStats") -> Self:
+        return self.merge(other) if isinstance(other, ClassStats) else NotImplemented
+
+    def __radd__(self, other: object) -> Self:
+        return self.copy() if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __mul__(self, factor: float) -> Self:
+        """Return the statistics with every row's weight multiplied by `factor`."""
+        if not isinstance(factor, Real):
+            return NotImplemented
+        if not 0 < factor < np.inf:
+            raise InputError(f"Statistics can be scaled only by a positive number, not {factor}.")
+        return (
+            self.holding(self.statistics.reweighted(float(factor))) if self.n_rows else self.copy()
+        )
+
+    __rmul__ = __mul__
+
+    def select(self, features: Iterable[int | str] | NDArray) -> Self:
+        """Return the statistics of some features, given by index, mask, name or column."""
+        layout = self.layout
+        chosen = [features] if isinstance(features, str) else list(features)
+        if chosen and all(isinstance(item, bool | np.bool_) for item in chosen):
+            if len(chosen) != layout.n_features:
+                raise InputError(
+                    f"The mask has {len(chosen)} entries for {layout.n_features} features."
+                )
+            chosen = np.flatnonzero(chosen).tolist()
+        named: dict[Any, list[int]] = {}
+        if any(isinstance(item, str) for item in chosen):
+            column = {variable.name: variable.column for variable in layout.variables}
+            for at, feature in enumerate(layout.features):
+                for name in {
+                    str(feature),
+                    feature.variable,
+                    column.get(feature.variable, str(feature)),
+                }:
+                    named.setdefault(name, []).append(at)
+        index: list[int] = []
+        for item in chosen:
+            if isinstance(item, str):
+                if item not in named:
+                    raise unknown_name("feature", item, named)
+                index += named[item]
+            elif isinstance(item, int | np.integer) and abs(item + 0.5) < layout.n_features:
+                index.append(int(item) % layout.n_features)
+            else:
+                raise InputError(f"There is no feature {item!r} among {layout.n_features}.")
+        if not index:
+            raise InputError("Select at least one feature.")
+        return self.holding(self.statistics.select(dict.fromkeys(index)))
+
+    def pack(self, keep_rows: bool = False) -> Packed:
+        """Return a JSON header and arrays. Wide statistics that hold rows keep only variances."""
+        if self.n_rows and self.moments.kept is not None and not keep_rows:
+            return pack(self._as_products("diagonal"))
+        return pack(self._state)
+
+    @classmethod
+    def unpack(cls, header: dict[str, Any], arrays: dict[str, NDArray]) -> Self:
+        return cls.of(unpack(header, arrays))
+
+    def _as_products(self, keeps: Keeps) -> Accumulator:
+        return self._state.holding(
+            replace(self.statistics, moments=self.moments.as_products(keeps))
+        )
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        keep_rows: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write the statistics atomically, for `streamlda.load`.
+
+        Wide statistics are held as centred rows. Those are written only with `keep_rows`, and
+        otherwise become the much larger matrix of their products.
+        """
+        state = self._state
+        if self.n_rows and self.moments.kept is not None and not keep_rows:
+            try:
+                require_memory(
+                    _DEFAULT, self.keeps, len(self.classes), self.layout.n_features, None
+                )
+            except InputError as error:
+                raise InputError(
+                    f"{error} Or save the centred rows, with keep_rows=True."
+                ) from None
+            state = self._as_products(self.keeps)
+        header, arrays = pack(state)
+        archive.write(path, header | {"kind": "ClassStats"}, arrays, storage_options)
+
+    @property
+    def statistics(self) -> Statistics:
+        state = self._state
+        if state.waiting:
+            self._state = state = state.settled()
+        if state.reduced is None:
+            raise InputError("These statistics hold no rows yet.")
+        return state.reduced
+
+    @property
+    def moments(self) -> Moments:
+        return self.statistics.moments
+
+    @property
+    def layout(self) -> Layout:
+        return self.statistics.layout
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.features, self.layout, self.moments.centred_means()[0])
+
+    @property
+    def features(self) -> Features:
+        """The encoding choices, with the limits of `clip` fixed. Give them to other shards."""
+        return self._state.encoder.features
+
+    @property
+    def keeps(self) -> Keeps:
+        return self._state.keeps
+
+    @property
+    def per_class(self) -> bool:
+        return self.keeps == "per_class"
+
+    @property
+    def tally(self) -> Tally:
+        return self._state.tally
+
+    @property
+    def nbytes(self) -> int:
+        return self._state.nbytes
+
+    @property
+    def n_rows(self) -> int:
+        return self._state.n_rows
+
+    @property
+    def n_features(self) -> int:
+        return 0 if self._state.layout is None else self._state.layout.n_features
+
+    @property
+    def classes(self) -> NDArray:
+        """The labels seen, sorted."""
+        return _frozen(self._state.classes)
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self.layout.names
+
+    @property
+    def counts(self) -> Floats:
+        """Each class's total weight: its number of rows, if there are no weights."""
+        return _frozen(self.moments.weights)
+
+    @property
+    def means(self) -> Floats:
+        return _frozen(self.moments.means)
+
+    @property
+    def scatter(self) -> Floats:
+        """Σ w (x − class mean)(x − class mean)ᵀ over all rows, (d, d)."""
+        return _frozen(self.moments.scatter())
+
+    @property
+    def class_scatter(self) -> Floats:
+        """The scatter of each class, (K, d, d). It needs `per_class`."""
+        return _frozen(self.moments.class_scatter())
+
+    @property
+    def sums(self) -> Floats:
+        """Σ w x for each class, (K, d)."""
+        return self.means * self.counts[:, None]
+
+    @property
+    def outer_products(self) -> Floats:
+        """Σ w x xᵀ, not centred: (K, d, d) with `per_class`, or else (d, d) over all rows."""
+        if self.per_class:
+            return self.class_scatter + self.sums[:, :, None] * self.means[:, None, :]
+        return self.scatter + self.sums.T @ self.means
+
+    def __repr__(self) -> str:
+        return (
+            f"<ClassStats: {self.n_rows:,} rows, {self.n_features:,} features, "
+            f"{len(self.classes):,} classes ({listing(self.classes, 5)}), "
+            f"{self.keeps.replace('_', ' ')}>"
+        )
+
+
+def _with_source(
+    before: Accumulator, source: Source, execution: Execution
+) -> tuple[Accumulator, list[str]]:
+    added = run_pass(source, before, execution)
+    after = without_cut_labels(before.merge(added, execution), source.skips_bad_rows)
+    messages = list(added.tally.notes)
+    if not isinstance(source, ArraySource):
+        old = label_warnings(before.classes)
+        messages += [text for text in label_warnings(after.classes) if text not in old]
+    return after, messages

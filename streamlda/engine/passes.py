@@ -1,0 +1,161 @@
+"""The one engine: work on each partition in parallel, and hand the results on in order."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from functools import partial
+from itertools import chain, islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from streamlda.engine.execution import Execution
+from streamlda.engine.machine import available_cores, single_blas_thread
+from streamlda.errors import InputError
+from streamlda.features.batch import Batch
+from streamlda.features.encoding import Encoding
+from streamlda.sources.source import Partition, Source, Use
+from streamlda.sources.tables import Plan
+
+T = TypeVar("T")
+Reduce = Callable[[Iterator[Batch]], T]
+
+
+class Done(NamedTuple, Generic[T]):
+    """The merged result of some consecutive partitions."""
+
+    partitions: int
+    size: int
+    result: T
+
+
+def use_of(encoding: Encoding | None, labelled: bool = True) -> Use:
+    """Return how a fitted model reads a source: its own columns, with their saved types."""
+    if encoding is None:
+        return Use(labelled=labelled)
+    return Use(encoding.features, encoding.kinds or None, labelled=labelled)
+
+
+def reduce_source(
+    source: Source,
+    reduce: Reduce[T],
+    merge: Callable[[T, T], T],
+    execution: Execution,
+    encoding: Encoding | None = None,
+    *,
+    use: Use | None = None,
+    result_bytes: int = 0,
+    hashes: bool = False,
+) -> T:
+    """Return `reduce` of each partition's batches, merged in row order.
+
+    Batches may be empty. Give `encoding` when a fitted model reads the source, `result_bytes` if
+    one result is large, and `hashes` if `reduce` calls `Batch.hashes`.
+    """
+    source = source.prepared(use or use_of(encoding))
+    plan = execution.plan(result_bytes, hashes=hashes)
+    with closing(results(source, reduce, merge, execution, plan)) as parts:
+        total = next(parts, None)
+        result = reduce(iter(())) if total is None else total.result
+        del total
+        for done in parts:
+            result = merge(result, done.result)
+    return result
+
+
+def map_source(
+    source: Source,
+    function: Callable[[Batch], T],
+    execution: Execution,
+    encoding: Encoding | None = None,
+    *,
+    labelled: bool = True,
+    width: int = 0,
+) -> Generator[T, None, None]:
+    """Yield `function` of each batch, in row order. `width` is its output's numbers per row."""
+    source = source.prepared(use_of(encoding, labelled))
+    plan = execution.plan(one_batch=True).widened(source.n_features, width)
+    with closing(results(source, partial(_each, function), None, execution, plan)) as parts:
+        for done in parts:
+            yield from done.result
+
+
+def _each(function: Callable[[Batch], T], batches: Iterator[Batch]) -> list[T]:
+    return [function(batch) for batch in batches]
+
+
+def results(
+    source: Source,
+    reduce: Reduce[T],
+    merge: Callable[[T, T], T] | None,
+    execution: Execution,
+    plan: Plan,
+    skip: int = 0,
+    skipped_size: int = 0,
+) -> Generator[Done[T], None, None]:
+    """Yield the results of all but the first `skip` partitions, in order."""
+    if execution.client is not None and not source.rereadable:
+        raise InputError(f"Workers on a cluster cannot read {source.name}. Save it to a file.")
+    lazy = source.lazy_partitions(plan) if merge or execution.client else None
+    if lazy is None and execution.client is None:
+        parts = _on_threads(islice(source.partitions(plan), skip, None), reduce, plan, execution)
+    else:
+        from streamlda.engine.cluster import on_dask
+
+        pending = islice(source.partitions(plan) if lazy is None else lazy, skip, None)
+        parts = on_dask(pending, reduce, merge, execution, plan, is_lazy=lazy is not None)
+    with closing(parts), _bar(source, execution, skipped_size) as bar:
+        for done in parts:
+            if bar is not None:
+                bar.update(done.size)
+            yield done
+            del done
+
+
+def _bar(source: Source, execution: Execution, initial: int) -> Any:
+    if not execution.progress:
+        return nullcontext()
+    from tqdm import tqdm
+
+    return tqdm(total=source.size, initial=initial, unit="B", unit_scale=True, leave=False)
+
+
+def reduce_partition(
+    partition: Partition, reduce: Reduce[T], stop: threading.Event | None = None
+) -> Done[T]:
+    def batches() -> Iterator[Batch]:
+        for batch in partition.batches():
+            if stop is not None and stop.is_set():
+                raise InterruptedError
+            yield batch
+
+    return Done(1, partition.size, reduce(batches()))
+
+
+def _on_threads(
+    partitions: Iterable[Partition], reduce: Reduce[T], plan: Plan, execution: Execution
+) -> Generator[Done[T], None, None]:
+    partitions = iter(partitions)
+    first = deque(islice(partitions, 2))
+    alone = len(first) < 2 or plan.workers == 1
+    partitions = chain((first.popleft() for _ in range(len(first))), partitions)
+    if alone:
+        # With no threads of ours at work, BLAS may have the cores that the user allows.
+        limited = execution.workers < available_cores()
+        with single_blas_thread() if limited else nullcontext():
+            for partition in partitions:
+                yield reduce_partition(partition, reduce)
+        return
+    stop = threading.Event()
+    running: deque[Future[Done[T]]] = deque()
+    with single_blas_thread(), ThreadPoolExecutor(plan.workers, "streamlda") as pool:
+        try:
+            for partition in partitions:
+                running.append(pool.submit(reduce_partition, partition, reduce, stop))
+                while running and (len(running) > 2 * plan.workers or running[0].done()):
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,231 @@
+"""Features and labels given side by side: arrays, sparse matrices, frames and Zarr."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from streamlda.errors import InputError
+from streamlda.features.batch import Batch
+from streamlda.features.columns import whole
+from streamlda.features.place import Place
+from streamlda.features.targets import check_weights, code_labels
+from streamlda.sources.frames import as_frame, batch_rows, narrowed, rows_of
+from streamlda.sources.ranges import Sequential, row_ranges
+from streamlda.sources.source import ZONE_KEY, Partition, Source, Use
+from streamlda.sources.tables import Plan
+
+SMALL_BYTES = 4 << 20
+
+_HELD = (np.ndarray, pa.Array, pa.ChunkedArray, pa.Table)
+
+
+def _is_held(values: Any) -> bool:
+    return isinstance(values, _HELD) or sparse.issparse(values) or as_frame(values) is not None
+
+
+def _rows(values: Any, start: int, stop: int) -> Any:
+    if values is None or (start == 0 and stop >= _length(values) and _is_held(values)):
+        return values
+    return getattr(values, "iloc", values)[start:stop]
+
+
+def _length(values: Any) -> int:
+    return int(values.shape[0] if hasattr(values, "shape") else len(values))
+
+
+def numeric_block(X: Any) -> Any:
+    """Return a block of an array in a type that the kernels take."""
+    if sparse.issparse(X):
+        return X if X.dtype.kind == "f" else X.astype(float)
+    X = np.asarray(X)
+    if X.dtype.kind == "c":
+        raise InputError("X: Complex data not supported.")
+    if X.dtype.kind in "biuf" and X.dtype.isnative and X.dtype.itemsize <= 8:
+        return X
+    try:
+        return X.astype(float)
+    except ValueError as error:
+        raise InputError(
+            f"X: {error}. For text columns, pass a table such as a DataFrame."
+        ) from None
+
+
+@dataclass(frozen=True)
+class ArrayPartition:
+    """Rows `start` to `stop`. Each of `arrays` is either whole and stored, or just those rows."""
+
+    arrays: tuple[Any, Any, Any, Any]
+    name: str
+    start: int
+    stop: int
+    step: int
+    size: int
+
+    def batches(self) -> Iterator[Batch]:
+        held = [a if a is None or _is_held(a) else a[self.start : self.stop] for a in self.arrays]
+        count = _length(held[0])
+        for at in range(0, count, self.step):
+            X, y, weights, groups = (_rows(a, at, at + self.step) for a in held)
+            yield _batch(X, y, weights, groups, Place(self.name, self.start + at))
+
+
+def _batch(X: Any, y: Any, weights: Any, groups: Any, place: Place) -> Batch:
+    is_array = isinstance(X, np.ndarray) or sparse.issparse(X)
+    return Batch(
+        numeric_block(X) if is_array else rows_of(X, 0, len(X), place),
+        None if y is None else code_labels(y, Place("y", place.rows)),
+        None if weights is None else check_weights(weights, Place("sample_weight", place.rows)),
+        place,
+        groups=None if groups is None else _as_arrow(groups),
+    )
+
+
+def _as_arrow(values: Any) -> pa.Array:
+    return pa.array(values, from_pandas=True) if isinstance(values, np.ndarray) else whole(values)
+
+
+@dataclass(frozen=True, repr=False)
+class ArraySource(Source):
+    X: Any
+    y: Any = None
+    weights: Any = None
+    groups: Any = None
+    name: str = "X"
+
+    @property
+    def is_sparse(self) -> bool:  # type: ignore[override]
+        return bool(sparse.issparse(self.X))
+
+    @property
+    def has_labels(self) -> bool:
+        return self.y is not None
+
+    @property
+    def n_rows(self) -> int | None:
+        return int(self.X.shape[0])
+
+    @property
+    def n_features(self) -> int:
+        return int(self.X.shape[1])
+
+    @property
+    def _row_bytes(self) -> int:
+        if self.is_sparse:
+            return int(12 * self.X.nnz // max(self.X.shape[0], 1) + 8)
+        if isinstance(self.X, pa.Table):
+            return int(max(self.X.nbytes // max(len(self.X), 1), 4 * self.n_features))
+        return self.n_features * max(getattr(getattr(self.X, "dtype", None), "itemsize", 8), 4)
+
+    @property
+    def size(self) -> int | None:
+        return int(self.X.shape[0]) * self._row_bytes
+
+    @property
+    def _arrays(self) -> tuple[Any, Any, Any, Any]:
+        return self.X, self.y, self.weights, self.groups
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the rows are in memory and too few to share among threads."""
+        if not all(a is None or _is_held(a) for a in self._arrays):
+            return False
+        return bool(self.X.shape[0] * (self._row_bytes + 64) <= SMALL_BYTES)
+
+    def only_batch(self) -> Batch:
+        return _batch(*self._arrays, Place(self.name))
+
+    def prepared(self, use: Use) -> "ArraySource":
+        source = self if use.labelled or self.y is None else replace(self, y=None, weights=None)
+        if isinstance(self.X, np.ndarray) or as_frame(self.X) is None:
+            return source
+        zone = isinstance(self.X, pa.Table) and (self.X.schema.metadata or {}).get(ZONE_KEY)
+        if zone and use.features.timezone not in (None, zone.decode()):
+            raise InputError(
+                f"These times were read before the zone {use.features.timezone} was known. "
+                "Pass the same timezone= to read()."
+            )
+        if use.kinds and not use.learning:
+            return replace(source, X=narrowed(self.X, list(use.kinds), self.name))
+        return source
+
+    def partitions(self, plan: Plan) -> Iterator[Partition]:
+        count, row_bytes = self.X.shape[0], self._row_bytes
+        step = batch_rows(plan, row_bytes)
+        if not _is_held(self.X):
+            if hasattr(self.X, "check_chunks"):
+                self.X.check_chunks()
+            ranges = row_ranges(self.X, plan)
+            step = step if plan.one_batch else 2 * step
+        else:
+            if isinstance(self.X, np.ndarray) and self.X.flags.c_contiguous and plan.views:
+                # These batches are views, and long ones pay for the merge that follows each.
+                step = max(step, 1 << 16)
+            ranges = _even_ranges(count, step, self.n_features, plan)
+            step = (
+                step if count <= step else math.ceil(ranges[0][1] / math.ceil(ranges[0][1] / step))
+            )
+        aside = [
+            None if a is None or a is self.X or _is_held(a) or plan.portable else Sequential(a)
+            for a in self._arrays
+        ]
+        for start, stop in ranges:
+            X, y, weights, groups = (
+                reader.read(start, stop) if reader else _rows(a, start, stop) if _is_held(a) else a
+                for a, reader in zip(self._arrays, aside, strict=True)
+            )
+            size = (stop - start) * row_bytes
+            yield ArrayPartition((X, y, weights, groups), self.name, start, stop, step, size)
+
+    def signature(self) -> dict[str, Any]:
+        return {"input": [None if a is None else content_signature(a) for a in self._arrays]}
+
+
+def _even_ranges(count: int, step: int, width: int, plan: Plan) -> list[tuple[int, int]]:
+    """Cut rows in memory so that every worker gets the same share, if there is enough to share."""
+    if count * (width + 16) < 1 << 19 and count <= step:
+        return [(0, count)]
+    pieces = math.ceil(count / (step if plan.one_batch else 4 * step))
+    if plan.one_batch or pieces > 1 or count >= 4 * width or count > step:
+        pieces = math.ceil(pieces / plan.workers) * plan.workers
+    size = math.ceil(count / pieces)
+    return list(pairwise([*range(0, count, size), count]))
+
+
+def content_signature(values: Any) -> Any:
+    """Return something that changes when an array or a frame does."""
+    if hasattr(values, "signature"):
+        return values.signature()
+    if hasattr(values, "dask"):
+        from dask.base import tokenize
+
+        return tokenize(values)
+    checksum = 0
+    for start in range(0, _length(values), 1 << 13):
+        checksum = zlib.crc32(_plain_bytes(_rows(values, start, start + (1 << 13))), checksum)
+    return [_length(values), checksum]
+
+
+def _plain_bytes(values: Any) -> Any:
+    if sparse.issparse(values):
+        return b"".join(part.tobytes() for part in (values.data, values.indices, values.indptr))
+    if isinstance(values, np.ndarray):
+        return repr(values.tolist()).encode() if values.dtype.hasobject else values.tobytes()
+    table = pa.table([values], ["y"]) if as_frame(values) is None else values
+    table = rows_of(table, 0, len(table), Place("X"))
+    return b"".join(batch.serialize().to_pybytes() for batch in table.to_batches())
+
+
+def check_lengths(X: Any, y: Any, weights: Any, groups: Any) -> None:
+    for name, values in (("y", y), ("sample_weight", weights), ("groups", groups)):
+        if values is None:
+            continue
+        found, expected = values.shape[0] if hasattr(values, "shape") else len(values), X.shape[0]
+        if found != expected and not math.isnan(found + expected):
+            raise InputError(f"X has {expected:,} rows, but {name} has {found:,}.")

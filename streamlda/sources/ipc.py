@@ -1,0 +1,61 @@
+"""Arrow IPC, as a file (Feather) or a stream."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from streamlda.sources.frames import flattened, gathered
+from streamlda.sources.location import Location
+from streamlda.sources.tables import Chunk, Request, TablePart
+
+FILE_MAGIC = b"ARROW1"
+
+
+@dataclass(frozen=True)
+class IpcTable:
+    location: Location
+    rereadable: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+    @property
+    def size(self) -> int:
+        return self.location.size or 0
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        with self.location.reading("Arrow"), self.location.open() as file:
+            is_file = file.read(len(FILE_MAGIC)) == FILE_MAGIC
+            file.seek(0)
+            yield pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
+
+    def schema(self) -> pa.Schema:
+        with self._opened() as reader:
+            return flattened(reader.schema.empty_table()).schema
+
+    def parts(self, request: Request) -> Iterator[TablePart]:
+        if request.plan.portable:
+            yield _WholeFile(self, request, self.size)
+        else:
+            yield from self.held_parts(request)
+
+    def held_parts(self, request: Request) -> Iterator[TablePart]:
+        with self._opened() as reader:
+            if isinstance(reader, pa.ipc.RecordBatchFileReader):
+                reader = map(reader.get_batch, range(reader.num_record_batches))
+            yield from gathered(reader, request, self.name)
+
+
+@dataclass(frozen=True)
+class _WholeFile:
+    table: IpcTable
+    request: Request
+    size: int
+
+    def chunks(self) -> Iterator[Chunk]:
+        return (chunk for part in self.table.held_parts(self.request) for chunk in part.chunks())

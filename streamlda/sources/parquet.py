@@ -1,0 +1,186 @@
+"""Parquet files, cut into runs of row groups and decoded a batch at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamlda.features.columns import is_list, is_text
+from streamlda.features.names import match_names, require_names
+from streamlda.features.place import Place
+from streamlda.sources.conditions import Condition
+from streamlda.sources.frames import HeldPart, batch_rows, flattened, requested
+from streamlda.sources.location import Location
+from streamlda.sources.tables import FILTERED, Chunk, Request, TablePart
+
+# A file this small is one part, so its footer is read once, by the worker.
+SMALL_FILE = 1 << 20
+# A row group of more batches than this is decoded in one thread and reduced in the others.
+GIANT = 48
+
+
+@contextmanager
+def _opened(location: Location, **options: Any) -> Iterator[pq.ParquetFile]:
+    with location.reading("Parquet (is it cut short or damaged?)"), location.open() as file:
+        # With the defaults, a whole row group is buffered and memory grows with its size.
+        yield pq.ParquetFile(
+            file, pre_buffer=False, buffer_size=1 << 16, page_checksum_verification=True, **options
+        )
+
+
+def _flat_schema(file: pq.ParquetFile) -> pa.Schema:
+    schema = file.schema_arrow
+    nested = any(map(pa.types.is_struct, schema.types))
+    return flattened(schema.empty_table()).schema if nested else schema
+
+
+@dataclass(frozen=True)
+class ParquetTable:
+    location: Location
+    rereadable: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+    @property
+    def size(self) -> int:
+        return self.location.size or 0
+
+    @property
+    def n_rows(self) -> int:
+        with _opened(self.location) as file:
+            return int(file.metadata.num_rows)
+
+    def schema(self) -> pa.Schema:
+        with _opened(self.location) as file:
+            return _flat_schema(file)
+
+    def parts(self, request: Request) -> Iterator[TablePart]:
+        plan = request.plan
+        whole = ParquetPart(self.location, request, self.size)
+        if self.size <= SMALL_FILE and not plan.one_batch:
+            yield whole
+            return
+        with _opened(self.location) as file:
+            metadata, step = file.metadata, whole.reader(file).step
+        counts = [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
+        total = max(sum(counts), 1)
+        enough = step if plan.one_batch else min(8 * step, max(total // (2 * plan.workers), step))
+        first = start = rows = 0
+        for at, count in enumerate(counts, 1):
+            rows += count
+            if rows < enough and at < len(counts):
+                continue
+            size = self.size * (start + rows) // total - self.size * start // total
+            part = replace(whole, size=size, groups=range(first, at), start=start)
+            most = 2 if plan.one_batch or rows == total else GIANT
+            if plan.portable:
+                yield part
+            elif rows <= most * step:
+                yield replace(part, metadata=metadata)
+            else:
+                for chunk in replace(part, metadata=metadata).chunks():
+                    share = size * len(chunk.table) // rows
+                    yield HeldPart(chunk.table, chunk.place, share, 1 << 30, chunk.skipped)
+            first, start, rows = at, start + rows, 0
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """The columns to decode as the file spells them, those to keep as dictionaries, and a batch."""
+
+    columns: list[str]
+    dictionaries: list[str]
+    step: int
+
+
+@dataclass(frozen=True)
+class ParquetPart:
+    location: Location
+    request: Request
+    size: int
+    groups: range | None = None
+    start: int = 0
+    metadata: pq.FileMetaData | None = None
+
+    def reader(self, file: pq.ParquetFile) -> _Reader:
+        schema, metadata = _flat_schema(file), file.metadata
+        types = dict(zip(schema.names, schema.types, strict=True))
+        found = require_names(list(self.request.types), schema.names, self.location.name)
+        columns = list(found.values())
+        texts = [
+            spelled
+            for name, spelled in found.items()
+            if is_text(types[spelled]) and pa.types.is_dictionary(self.request.types[name])
+        ]
+        row_bytes = sum(_stored_bytes(types[name]) for name in columns)
+        lists = tuple(f"{name}." for name in columns if is_list(types[name]))
+        if lists and metadata.num_rows:
+            groups = map(metadata.row_group, range(metadata.num_row_groups))
+            group = next(group for group in groups if group.num_rows)
+            leaves = map(group.column, range(group.num_columns))
+            items = sum(leaf.num_values for leaf in leaves if leaf.path_in_schema.startswith(lists))
+            row_bytes += 16 * items // group.num_rows
+        return _Reader(columns, texts, batch_rows(self.request.plan, row_bytes))
+
+    def chunks(self) -> Iterator[Chunk]:
+        name, request = self.location.name, self.request
+        with _opened(self.location, metadata=self.metadata) as file:
+            metadata, reader = file.metadata, self.reader(file)
+        groups = range(metadata.num_row_groups) if self.groups is None else self.groups
+        with _opened(self.location, metadata=metadata, read_dictionary=reader.dictionaries) as file:
+            start = self.start
+            for wanted, run in _runs(metadata, groups, request.where):
+                if not wanted:
+                    count = sum(metadata.row_group(at).num_rows for at in run)
+                    yield Chunk(request.empty_table(), Place(name, start), {FILTERED: count})
+                    start += count
+                    continue
+                batches = file.iter_batches(reader.step, run, reader.columns, use_threads=False)
+                for table in _joined(batches, reader.step):
+                    yield Chunk(
+                        requested(flattened(table), request.types, name), Place(name, start)
+                    )
+                    start += len(table)
+
+
+def _stored_bytes(kind: pa.DataType) -> int:
+    return max(kind.bit_width // 8, 4) if pa.types.is_primitive(kind) else 16
+
+
+def _joined(batches: Iterator[pa.RecordBatch], step: int) -> Iterator[pa.Table]:
+    """A dictionary column ends a batch at each row group, so put tiny batches back together."""
+    held: list[pa.RecordBatch] = []
+    count = 0
+    for batch in batches:
+        held.append(batch)
+        count += len(batch)
+        if 4 * count >= step:
+            yield pa.Table.from_batches(held)
+            held, count = [], 0
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def _runs(
+    metadata: pq.FileMetaData, groups: range, where: Condition | None
+) -> Iterator[tuple[bool, list[int]]]:
+    """Yield runs of row groups, with whether their statistics let any row pass `where`."""
+    if where is None:
+        yield True, list(groups)
+        return
+    paths = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
+    leaves = {name: paths.index(path) for name, path in match_names(where.columns, paths).items()}
+
+    def wanted(at: int) -> bool:
+        found = {n: metadata.row_group(at).column(leaf).statistics for n, leaf in leaves.items()}
+        return where.may_match(
+            {n: (s.min, s.max) for n, s in found.items() if s is not None and s.has_min_max}
+        )
+
+    yield from ((keep, list(run)) for keep, run in groupby(groups, wanted))

@@ -1,0 +1,276 @@
+"""A source made of tables: it settles their columns, and turns their chunks into batches."""
+
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamlda.errors import InputError, quoted
+from streamlda.features.batch import Batch
+from streamlda.features.columns import as_numbers, is_text, whole
+from streamlda.features.names import match_names
+from streamlda.features.targets import check_weights, code_labels, missing_labels
+from streamlda.sources.arrays import content_signature
+from streamlda.sources.conditions import Condition
+from streamlda.sources.selection import Choices, Selection, Settled, select, settle
+from streamlda.sources.source import ZONE_KEY, Partition, Source, Use, computed, wrap_lazily
+from streamlda.sources.tables import FILTERED, Chunk, Plan, Request, Table, TablePart, TextOptions
+from streamlda.stats.labels import objects, typed_labels
+
+# Column types are settled from this many files, spread over the source in order of name.
+SAMPLED_FILES = 8
+# Small parts are put together up to this size, since each partition costs a merge.
+BUNDLE_BYTES, BUNDLE_PARTS = 1 << 20, 128
+
+
+@dataclass(frozen=True)
+class Input:
+    """One table of a source.
+
+    Attributes
+    ----------
+    typed : its format stores types, so its text is text by the writer's choice.
+    keys : the `name=value` folders above it, as columns of one value.
+    """
+
+    table: Table
+    typed: bool = True
+    keys: Mapping[str, pa.Scalar] = field(default_factory=dict)
+
+    def schema(self) -> pa.Schema:
+        schema = self.table.schema()
+        added = [(name, key.type) for name, key in self.keys.items() if name not in schema.names]
+        return pa.schema([*schema, *added], schema.metadata)
+
+    def salt(self) -> int:
+        """Return a number that depends on the first rows' content and on nothing else."""
+        names = self.table.schema().names[:16]
+        request = Request(dict.fromkeys(names, pa.string()), Plan(1 << 14, one_batch=True))
+        chunks = (chunk for part in self.table.parts(request) for chunk in part.chunks())
+        first = next((chunk.table.slice(0, 1) for chunk in chunks if len(chunk.table)), None)
+        keys = [key.as_py() for key in self.keys.values()]
+        return zlib.crc32(repr([first and first.to_pylist(), keys]).encode())
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a table, with the columns that come from its folder names."""
+
+    part: TablePart
+    keys: Mapping[str, pa.Scalar] = field(default_factory=dict)
+    typed: bool = True
+    salt: int = 0
+
+
+@dataclass(frozen=True)
+class TablePartition:
+    pieces: Sequence[Piece]
+    selection: Selection
+
+    @property
+    def size(self) -> int:
+        return sum(piece.part.size for piece in self.pieces)
+
+    def batches(self) -> Iterator[Batch]:
+        for piece in self.pieces:
+            for chunk in piece.part.chunks():
+                yield self._batch(chunk, piece)
+
+    def _batch(self, chunk: Chunk, piece: Piece) -> Batch:
+        selection, table = self.selection, chunk.table
+        for name, key in piece.keys.items():
+            table = table.append_column(name, pa.repeat(key, len(table)))
+        rows = Batch(table, place=chunk.place, skipped=chunk.skipped, salt=piece.salt)
+        if selection.where is not None and len(rows):
+            passed = whole(_evaluated(selection.where, rows)).fill_null(False)
+            rows = rows.where(passed.to_numpy(zero_copy_only=False), FILTERED)
+        labels = None
+        if selection.label is not None:
+            rows, labels = self._labelled(rows, selection.label)
+        table, place = rows.X, rows.place
+        is_last = chunk.cut_label is not None and isinstance(selection.label, str) and len(rows)
+        is_last = (
+            is_last
+            and place.positions(len(rows))[-1] == chunk.place.positions(len(chunk.table))[-1]
+        )
+        X = self._features(rows) if piece.typed else table.select(selection.features)
+        if not piece.typed and any(kind == "timestamp" for kind in selection.kinds.values()):
+            X = X.replace_schema_metadata({ZONE_KEY: selection.timezone or "as written"})
+        from_text = objects if selection.label_is_text else typed_labels
+        return replace(
+            rows,
+            X=X,
+            y=None if labels is None else code_labels(labels, place, from_text),
+            weights=selection.weight
+            and check_weights(table[selection.weight], place, selection.weight),
+            extra=table.select(selection.keep) if selection.keep else None,
+            groups=selection.group and whole(table[selection.group]),
+            cut_label=chunk.cut_label if is_last else None,
+        )
+
+    def _labelled(self, rows: Batch, label: str | Condition) -> tuple[Batch, pa.Array]:
+        if not len(rows):
+            return rows, pa.array([], pa.bool_())
+        labels = whole(rows.X[label] if isinstance(label, str) else _evaluated(label, rows))
+        missing = missing_labels(labels, blank=True)
+        if missing is None:
+            return rows, labels
+        return rows.where(~missing, "no label"), labels.take(np.flatnonzero(~missing))
+
+    def _features(self, rows: Batch) -> pa.Table:
+        """Return the feature columns. Text where other files hold numbers must spell numbers."""
+        X = rows.X.select(self.selection.features)
+        for at, (name, kind) in enumerate(zip(X.column_names, X.schema.types, strict=True)):
+            if self.selection.kinds[name] == "number" and (
+                is_text(kind) or pa.types.is_dictionary(kind)
+            ):
+                X = X.set_column(at, name, as_numbers(whole(X[at]), name, rows.place))
+        return X
+
+
+def _evaluated(condition: Condition, rows: Batch) -> Any:
+    try:
+        return condition.evaluate(rows.X)
+    except InputError as error:
+        raise InputError(f"{rows.place.name}: {error}") from None
+
+
+class Inputs:
+    """The tables of a source, and what is learnt about them once for every pass."""
+
+    def __init__(self, members: Sequence[Input], aside: Sequence[str] = ()) -> None:
+        self.members, self._aside = members, aside
+
+    @cached_property
+    def settled(self) -> Settled:
+        ordered = sorted(self.members, key=lambda member: member.table.name)
+        ordered = [member for member in ordered if member.table.size != 0] or ordered
+        picks = np.unique(np.linspace(0, len(ordered) - 1, SAMPLED_FILES).astype(int))
+        return settle(((ordered[at].schema(), ordered[at].typed) for at in picks), self._aside)
+
+    @cached_property
+    def n_rows(self) -> int | None:
+        if len(self.members) > SAMPLED_FILES:
+            return None
+        counts = [getattr(member.table, "n_rows", None) for member in self.members]
+        return None if None in counts else sum(count or 0 for count in counts)
+
+
+@dataclass(frozen=True, repr=False)
+class TableSource(Source):
+    inputs: Inputs
+    choices: Choices
+    text_options: TextOptions = field(default_factory=TextOptions)
+    use: Use = field(default_factory=Use)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        first, more = self.inputs.members[0].table.name, len(self.inputs.members) - 1
+        return f"{first} and {more:,} more" if more else first
+
+    @property
+    def rereadable(self) -> bool:  # type: ignore[override]
+        return all(member.table.rereadable for member in self.inputs.members)
+
+    @property
+    def skips_bad_rows(self) -> bool:  # type: ignore[override]
+        return self.text_options.on_bad_rows == "skip"
+
+    @property
+    def has_labels(self) -> bool:
+        return self.choices.label is not None
+
+    @property
+    def n_rows(self) -> int | None:
+        return self.inputs.n_rows if self.choices.where is None else None
+
+    @property
+    def n_features(self) -> int:
+        types = self.inputs.settled.types
+        sizes = (getattr(types.get(name), "list_size", 1) for name in self.selection.features)
+        return sum(sizes)
+
+    @property
+    def size(self) -> int | None:
+        sizes = [member.table.size for member in self.inputs.members]
+        return None if None in sizes else sum(size or 0 for size in sizes)
+
+    @cached_property
+    def selection(self) -> Selection:
+        return select(self.choices, self.inputs.settled, self.use, self.name)
+
+    def prepared(self, use: Use) -> Source:
+        return replace(self, use=use)
+
+    def _request(self, member: Input, plan: Plan) -> tuple[Request, dict[str, pa.Scalar]]:
+        """Return what to ask of a table, and the wanted columns that its folders supply."""
+        selection = self.selection
+        found = match_names(list(selection.types), list(member.keys))
+        keys = {name: member.keys[spelled] for name, spelled in found.items()}
+        types = {name: kind for name, kind in selection.types.items() if name not in keys}
+        if not types:
+            # Something must be read to know how many rows there are.
+            types = {member.table.schema().names[0]: pa.string()}
+        label = selection.label if isinstance(selection.label, str) else None
+        return Request(types, plan, label, selection.where, selection.timezone), keys
+
+    def _pieces(self, plan: Plan) -> Iterator[Piece]:
+        members = self.inputs.members
+        for member in members:
+            request, keys = self._request(member, plan)
+            salt = (
+                member.salt() if plan.hashes and len(members) > 1 and not self.choices.group else 0
+            )
+            for part in member.table.parts(request):
+                yield Piece(part, keys, member.typed, salt)
+
+    def partitions(self, plan: Plan) -> Iterator[Partition]:
+        if (lazy := self.lazy_partitions(plan)) is not None:
+            yield from computed(lazy, plan)
+            return
+        bundle: list[Piece] = []
+        size, many = 0, len(self.inputs.members) > 2 * plan.workers and not plan.one_batch
+        for piece in self._pieces(plan):
+            bundle.append(piece)
+            size += piece.part.size
+            if (
+                not many
+                or size >= BUNDLE_BYTES
+                or len(bundle) >= BUNDLE_PARTS
+                or hasattr(piece.part, "frame")
+            ):
+                yield TablePartition(bundle, self.selection)
+                bundle, size = [], 0
+        if bundle:
+            yield TablePartition(bundle, self.selection)
+
+    def lazy_partitions(self, plan: Plan) -> list[Any] | None:
+        member = self.inputs.members[0]
+        if not hasattr(member.table, "lazy_parts"):
+            return None
+        parts = member.table.lazy_parts(self._request(member, plan)[0])
+        return [
+            wrap_lazily([part], _lazy_partition, self.selection, at)[0]
+            for at, part in enumerate(parts)
+        ]
+
+    def signature(self) -> dict[str, Any]:
+        files = {f"input {quoted(m.table.name)}": _state(m.table) for m in self.inputs.members}
+        order = zlib.crc32(repr(list(files)).encode())
+        return files | {"list of inputs": order} | asdict(self.choices) | asdict(self.text_options)
+
+
+def _lazy_partition(part: TablePart, selection: Selection, salt: int) -> TablePartition:
+    return TablePartition([Piece(part, salt=salt)], selection)
+
+
+def _state(table: Any) -> Any:
+    if hasattr(table, "arrays"):
+        return [array.signature() for array in table.arrays.values()]
+    if hasattr(table, "frame"):
+        return content_signature(table.frame)
+    return [table.location.size, table.location.stamp]
