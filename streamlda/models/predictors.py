@@ -12,8 +12,15 @@ from streamlda.features.blocks import Block
 from streamlda.features.encoding import Encoding
 from streamlda.solve.decisions import log_posteriors, log_priors, posteriors
 from streamlda.solve.linear import Directions, LinearRule, LinearSolution, reduced_rule
+from streamlda.solve.metrics import FullMetric
 from streamlda.solve.quadratic import QuadraticSolution
+from streamlda.solve.screening import LinearScreen, Screened, screen_quadratic
 from streamlda.stats.moments import Floats, Indices
+
+# Fewer rows do not repay the set-up of a screen.
+_MANY_ROWS = 200
+# NumPy is slow along short rows, so the scores of this few classes are held class by class.
+_FEW_CLASSES = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +67,13 @@ class Predictor(ABC):
 
     def choose(self, block: Block) -> Indices:
         """Return the index of the class of least expected cost. The first wins a tie."""
-        return self.choose_from(self.scores(block))
+        screened = self._screen(block) if self.costs is None and len(block) >= _MANY_ROWS else None
+        if screened is None:
+            return self.choose_from(self.scores(block))
+        chosen, doubtful = screened
+        if len(doubtful):
+            chosen[doubtful] = self.choose_from(self.scores(Block(block.numbers[doubtful])))
+        return chosen
 
     def choose_from(self, scores: Floats) -> Indices:
         """Return `choose` for scores that are already at hand."""
@@ -70,6 +83,10 @@ class Predictor(ABC):
 
     def labels(self, block: Block) -> NDArray:
         return self.classes.take(self.choose(block))
+
+    def _screen(self, block: Block) -> Screened | None:
+        """Return the leading classes by a quicker route, if there is one for this block."""
+        return None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,8 +121,25 @@ class LinearPredictor(Predictor):
 
     def scores(self, block: Block) -> Floats:
         scores = block.project(self.solution.centre, self.rule.weights)
+        if len(self.classes) <= _FEW_CLASSES:
+            scores = np.asfortranarray(scores)
         scores += self.rule.offsets
         return scores
+
+    @cached_property
+    def _single_screen(self) -> LinearScreen:
+        return LinearScreen(self.rule, self.solution.centre, np.float32)
+
+    @cached_property
+    def _double_screen(self) -> LinearScreen:
+        return LinearScreen(self.rule, self.solution.centre, np.float64)
+
+    def _screen(self, block: Block) -> Screened | None:
+        if not _is_dense(block):
+            return None
+        rows = block.numbers
+        screened = self._single_screen(rows) if np.can_cast(rows.dtype, np.float32) else None
+        return screened or self._double_screen(rows)
 
     def project(self, block: Block) -> Floats:
         """Return the rows along Fisher's directions: (n, n_components)."""
@@ -150,3 +184,15 @@ class QuadraticPredictor(Predictor):
 
     def mahalanobis(self, block: Block) -> Floats:
         return self.solution.distances(block.centred(self.solution.centre))
+
+    def _screen(self, block: Block) -> Screened | None:
+        solution = self.solution
+        if not (_is_dense(block) and isinstance(solution.metric, FullMetric)):
+            return None
+        rows = solution.front.apply(block.centred(solution.centre))
+        return screen_quadratic(solution.metric, self._offsets, rows)
+
+
+def _is_dense(block: Block) -> bool:
+    """Whether the block is one plain array, whose rows can be taken out as another block."""
+    return type(block) is Block and isinstance(block.numbers, np.ndarray)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg import lapack
 
 from streamlda.solve.whitening import condition_number
@@ -71,15 +72,36 @@ class FullMetric:
                 panels.append((classes, end - top, np.concatenate(parts, 2).reshape(-1, end + 1)))
         return panels
 
+    @cached_property
+    def _single_panels(self) -> list[tuple[slice, int, NDArray]]:
+        return [(classes, height, p.astype(np.float32)) for classes, height, p in self._panels]
+
+    @cached_property
+    def norm(self) -> float:
+        """The largest Frobenius norm of a class's map from `columns` to whitened coordinates."""
+        shifts = self.inverses @ self.means[:, :, None]
+        squares = sum(np.einsum("kij,kij->k", part, part) for part in (shifts, self.inverses))
+        return float(np.sqrt(np.max(squares)))
+
     def distances(self, rows: Floats) -> Floats:
-        columns = np.empty((rows.shape[1] + 1, len(rows)))
+        return self.squared_lengths(self.columns(rows, np.float64)).T
+
+    def columns(self, rows: Floats, dtype: type) -> NDArray:
+        """Return the rows as columns below a row of ones, (p + 1, n)."""
+        columns: NDArray = np.empty((rows.shape[1] + 1, len(rows)), dtype)
         columns[0], columns[1:] = 1, rows.T
-        distances = np.zeros((len(self.means), len(rows)))
-        for classes, height, panel in self._panels:
+        return columns
+
+    def squared_lengths(self, columns: NDArray) -> NDArray:
+        """Return the distances as (K, n), in the precision of `columns`."""
+        count = columns.shape[1]
+        lengths = np.zeros((len(self.means), count), columns.dtype)
+        panels = self._panels if columns.dtype == np.float64 else self._single_panels
+        for classes, height, panel in panels:
             whitened = panel @ columns[: panel.shape[1]]
-            whitened = whitened.reshape(len(panel) // height, height, len(rows))
-            distances[classes] += np.einsum("kpn,kpn->kn", whitened, whitened)
-        return distances.T
+            whitened = whitened.reshape(len(panel) // height, height, count)
+            lengths[classes] += np.einsum("kpn,kpn->kn", whitened, whitened)
+        return lengths
 
     def condition_numbers(self) -> Floats:
         factors = (lapack.dtrtri(inverse, lower=1)[0] for inverse in self.inverses)

@@ -1,0 +1,88 @@
+"""Finding the best class in cheaper arithmetic, with a proof for each row that it is the best.
+
+A dot product of d terms is off by at most (d + 2) u |x| |w|, where u is the unit of rounding. A row
+whose leader is ahead by more than such errors has the leader that float64 would find. The others
+are marked as doubtful, to be scored again in full.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamlda.solve.linear import LinearRule
+from streamlda.solve.metrics import FullMetric
+from streamlda.stats.moments import Floats, Indices
+
+# The leading class of each row, and the rows where that is not certain.
+Screened: TypeAlias = tuple[Indices, Indices]
+
+# With a typical error bound above this, too many rows would be scored twice.
+_USEFUL = 0.05
+# Shorter rows share one bound, because their own norms would cost as much as their scores.
+_LONG_ROW = 128
+
+
+def leaders(scores: NDArray, slack: NDArray | float) -> Screened:
+    """Return the best of (K, n) scores, doubtful where a second class is within `slack` of it.
+
+    Every step runs along the rows, which for few classes is far quicker than `argmax`.
+    """
+    close = np.empty(scores.shape, np.float32)
+    np.greater_equal(scores, scores.max(axis=0) - slack, out=close, casting="unsafe")
+    tally = np.ones((2, len(scores)), np.float32)
+    tally[1] = np.arange(len(scores))
+    count, index = tally @ close
+    return index.astype(np.intp), np.flatnonzero(count != 1)
+
+
+class LinearScreen:
+    """A linear rule for rows as they stand: not centred, and in the given precision."""
+
+    def __init__(self, rule: LinearRule, centre: Floats, dtype: type) -> None:
+        self._limits: np.finfo = np.finfo(dtype)
+        offsets = rule.offsets - centre @ rule.weights
+        with np.errstate(over="ignore"):
+            self._weights: NDArray = np.ascontiguousarray(rule.weights.T, dtype)
+            self._offsets: NDArray = offsets.astype(dtype)[:, None]
+            longest = np.linalg.norm(rule.weights, axis=0).max()
+        # eps is 2u, which covers the errors of both the leader and its rival.
+        error = (len(centre) + 4) * float(self._limits.eps)
+        self._per_length = error * float(longest)
+        largest = float(np.abs(offsets[np.isfinite(offsets)]).max())
+        self._constant = 4 * float(self._limits.eps) * largest + (len(centre) + 4) * float(
+            np.finfo(float).eps * np.linalg.norm(centre) * longest
+        )
+
+    def __call__(self, rows: NDArray) -> Screened | None:
+        """Return the leaders, or None if this precision is too coarse for these rows."""
+        rows = rows.astype(self._weights.dtype, copy=False)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if rows.shape[1] >= _LONG_ROW:
+                squares = np.einsum("nd,nd->n", rows, rows)
+            else:
+                squares = np.dot(flat := rows.ravel("K"), flat)
+            lengths = np.sqrt(squares + rows.size * self._limits.tiny)
+            slack = lengths * self._per_length + self._constant
+            if not slack.mean() < _USEFUL:
+                return None
+            scores = self._weights @ rows.T
+            scores += self._offsets
+            return leaders(scores, slack)
+
+
+def screen_quadratic(metric: FullMetric, offsets: Floats, rows: Floats) -> Screened | None:
+    """Return the leaders of offsets − distances / 2 in float32, or None if that is too coarse."""
+    size = rows.shape[1]
+    error = (size + 4) * float(np.finfo(np.float32).eps)
+    if error * metric.norm * size > 4 * _USEFUL:
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        columns = metric.columns(rows, np.float32)
+        scores = metric.squared_lengths(columns)
+        farthest = scores.max(axis=0)
+        moved = np.sqrt(np.einsum("pn,pn->n", columns, columns)) * (error * metric.norm)
+        slack = moved * (2 * np.sqrt(farthest) + moved) + error * farthest
+        slack += error * float(np.abs(offsets[np.isfinite(offsets)]).max())
+        np.subtract(2 * offsets.astype(np.float32)[:, None], scores, out=scores)
+        return leaders(scores, slack)
