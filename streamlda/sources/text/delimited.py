@@ -37,6 +37,9 @@ _SPELLINGS = {
     "true_values": _cases(TRUE_WORDS),
     "false_values": _cases(FALSE_WORDS),
 }
+# Arrow builds an index of the spellings for each column of each block, which wide files feel.
+_FEW_SPELLINGS = {"null_values": ["", "NA", "NaN", "nan"]}
+_MANY_COLUMNS = 500
 _INDEX_NOTE = "the first column has no name, so it is taken for a row index and left out"
 
 
@@ -91,6 +94,11 @@ class DelimitedParser:
     file: Delimited
     fields: dict[str, int]
     request: Request
+
+    @property
+    def growth(self) -> float:
+        """Decoded bytes for each byte of text, at most: a digit and its delimiter become eight."""
+        return 4
 
     def parse(self, block: Block, place: Place) -> Chunk:
         """Parse a block whose first line is at `place`."""
@@ -194,8 +202,8 @@ class DelimitedParser:
             found, expected = widths[record], len(header.names)
             column = self.file.names[found] if found < expected else None
             return column or None, (
-                f"the row has {found:,} field{'s' * int(found != 1)} where {expected:,} are"
-                f" expected, split at {quoted(header.delimiter)}: {quoted(records.text(record))}."
+                f"the row has {found:,} field{'s' * int(found != 1)} where the header has"
+                f" {expected:,}, split at {quoted(header.delimiter)}: {quoted(records.text(record))}."
             )
 
         sieve.reject(np.flatnonzero(records.unclosed()), open_quote)
@@ -224,6 +232,7 @@ def _read(
     """Return one value for each record, blank ones too, in the fields that `types` lists."""
     if not text.size or not types:
         return {at: pa.array([], kind) for at, kind in types.items()}
+    brief = len(types) > _MANY_COLUMNS or all(map(pa.types.is_string, types.values()))
     table = csv.read_csv(
         pa.BufferReader(text),
         csv.ReadOptions(
@@ -239,7 +248,7 @@ def _read(
             column_types={str(at): kind for at, kind in types.items()},
             include_columns=list(map(str, types)),
             decimal_point=decimal,
-            **_SPELLINGS,
+            **(_FEW_SPELLINGS if brief else _SPELLINGS),
         ),
     )
     return {

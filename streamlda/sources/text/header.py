@@ -152,20 +152,15 @@ class _Reading:
 
     def _first_full_row(self) -> int:
         """Pass over titles, which a spreadsheet pads with empty cells to the table's width."""
+        worded = self.rows[0]
         for index in self.rows[:_TITLE_RECORDS]:
             fields = self.fields(index)
-            count = sum(map(bool, fields))
-            if all(fields[1:]) or count > max(2, self.width / 2):
-                return (
-                    index
-                    if index == self.rows[0] or not is_value(fields[1])
-                    else self._above(index)
-                )
+            if all(fields[1:]) or sum(map(bool, fields)) > max(2, self.width / 2):
+                # If that is data already, the header was one of the rows with gaps.
+                return worded if index != worded and self._is_data(index) else index
+            if not any(map(is_value, fields)):
+                worded = index
         return self.rows[0]
-
-    def _above(self, index: int) -> int:
-        """Return the header of the row at `index`, which is that row if most of it is names."""
-        return self.rows[max(self.rows.index(index) - 1, 0)] if self._is_data(index) else index
 
     def _is_data(self, index: int) -> bool:
         """Whether a record is like the rows below it, rather than names for them."""

@@ -32,9 +32,10 @@ Piece = dict[str, pa.Array]
 
 @dataclass(frozen=True)
 class JsonLines:
-    """A JSON Lines file as its start shows it."""
+    """A JSON Lines file as its start shows it. `line_bytes` is a line's length, roughly."""
 
     fields: tuple[tuple[str, Field], ...]
+    line_bytes: int
     options: TextOptions
     delimiter = None
 
@@ -61,6 +62,11 @@ class JsonParser:
     file: JsonLines
     fields: dict[str, Field]
     request: Request
+
+    @property
+    def growth(self) -> float:
+        """Decoded bytes for each byte of text. A field that a line omits still takes its eight."""
+        return max(4, 8 * len(self.fields) / self.file.line_bytes)
 
     def parse(self, block: Block, place: Place) -> Chunk:
         """Parse a block whose first line is at `place`."""

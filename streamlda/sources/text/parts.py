@@ -31,8 +31,8 @@ class Reader:
 
     def blocks(self, text: Readable, start: Position) -> Iterator[Block]:
         """Cut text that stands at `start`."""
-        # A one-digit cell and its delimiter become eight bytes.
-        size = min(max(self.parser.request.plan.batch_bytes // 4, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        size = int(self.parser.request.plan.batch_bytes / self.parser.growth)
+        size = min(max(size, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         with decoding(self.location, self.encoding):
             yield from cut_blocks(text, self.location.name, start, size, self.parser.file.delimiter)
 

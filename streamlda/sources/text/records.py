@@ -66,13 +66,11 @@ class Quotes:
 
 def has_simple_quotes(codes: Bytes, delimiter: str, breaks: Mask) -> bool:
     """Whether quotes only wrap fields within one line, which is quicker to tell than to find."""
-    quotes = codes == QUOTE
-    opening = np.logical_xor.accumulate(quotes)
-    if opening[-1] or (opening & breaks).any():
+    marks = np.flatnonzero(codes == QUOTE)
+    if len(marks) % 2 or (np.searchsorted(marks, np.flatnonzero(breaks)) & 1).any():
         return False
-    opening &= quotes
-    may_precede = (codes == ord(delimiter)) | breaks | quotes
-    return not (opening[1:] > may_precede[:-1]).any()
+    before = codes.take(marks[::2] - 1, mode="clip")
+    return bool(((before == ord(delimiter)) | (before == LF) | (before == QUOTE)).all())
 
 
 def find_quotes(codes: Bytes, delimiter: str, breaks: Indices) -> Quotes:

@@ -109,8 +109,8 @@ def test_two_stray_quotes_that_make_valid_csv_are_pointed_out(read):
     ("row", "message"),
     [
         ("4,12 ms,Rome,a", 'line 5, column ms: "12 ms" is not a number'),
-        ("4,1.5,Rome", "line 5, column label: the row has 3 fields where 4 are expected"),
-        ("4,1.5,Rome,a,b", "line 5: the row has 5 fields where 4 are expected"),
+        ("4,1.5,Rome", "line 5, column label: the row has 3 fields where the header has 4"),
+        ("4,1.5,Rome,a,b", "line 5: the row has 5 fields where the header has 4"),
     ],
 )
 def test_a_bad_row_is_named_or_skipped(read, row, message):
@@ -172,7 +172,7 @@ def test_given_names_make_the_first_line_a_row(read):
 
 
 def test_a_header_shorter_than_its_rows_is_not_taken_for_a_title(read):
-    with pytest.raises(InputError, match="line 2: the row has 3 fields where 2"):
+    with pytest.raises(InputError, match="line 2: the row has 3 fields where the header has 2"):
         read("x,y\nr1,5,a\nr2,6,b\nr3,7,a\n")
 
 
@@ -198,3 +198,7 @@ def test_files_without_rows_give_none(read):
     assert read("").types == read("\n \n").types == {}
     header_only = read("x,y\n")
     assert (header_only.types, header_only.lines) == ({"x": pa.null(), "y": pa.null()}, [])
+
+
+def test_an_unnamed_column_with_values_is_named_by_its_position(read):
+    assert read("x,y,\n1,a,\n2,b,\n3,a,late\n").columns["column_3"] == [None, None, "late"]

@@ -130,3 +130,9 @@ def test_a_json_array_and_indented_json_are_explained(read):
         read(json.dumps([{"x": 1}], indent=1))
     with pytest.raises(InputError, match=r"line 1: .*Each line must hold one whole object"):
         read(json.dumps({"x": 1}, indent=1))
+
+
+def test_lines_that_omit_most_fields_are_read_in_chunks_that_fit_the_plan(read):
+    result = read(lines({f"key{n % 100}": n} for n in range(2000)), block=1 << 16)
+    assert len(result.lines) == 2000
+    assert max(chunk.table.nbytes for chunk in result.chunks) <= 4 << 16
