@@ -68,7 +68,7 @@ class Discriminant(ClassifierMixin, Learner):
 
     def mahalanobis(self, X: Any) -> Any:
         """Return the squared Mahalanobis distance of each row from each class mean, (n, K)."""
-        return self._apply(X, self._predictor.mahalanobis)
+        return self._apply(X, self._predictor.mahalanobis, len(self._predictor.encoding.centre))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the accuracy, in one pass and flat memory."""
@@ -143,7 +143,7 @@ class Discriminant(ClassifierMixin, Learner):
     @fitted
     def priors_(self) -> Floats:
         """(K,) the prior of each class."""
-        self._check()
+        self._cell.get("checked", self._check)
         statistics, priors = self._statistics, self.priors
         declared = self._cell.learnt.get("declared", ())
         if np.ndim(priors) == 1 and len(priors) == len(declared) != len(statistics.classes):
@@ -193,9 +193,9 @@ class Discriminant(ClassifierMixin, Learner):
             costs = np.asarray(costs)[np.ix_(present, present)] if present.min() >= 0 else costs
         return classes, self._encoding, priors, cost_matrix(costs, classes)
 
-    def _apply(self, X: Any, answer: Callable[[Any], NDArray]) -> Any:
-        predictor = self._predictor
-        return apply(X, predictor.encoding, answer, Execution(self.n_jobs), predictor.width)
+    def _apply(self, X: Any, answer: Callable[[Any], NDArray], width: int = 0) -> Any:
+        predictor, execution = self._predictor, Execution(self.n_jobs)
+        return apply(X, predictor.encoding, answer, execution, max(width, predictor.width))
 
     def _without_rows(self, solution: Any) -> Any:
         """Return the solution less any part that is made of training rows."""

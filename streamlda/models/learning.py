@@ -3,6 +3,7 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -14,7 +15,9 @@ from sklearn.exceptions import DataConversionWarning, NotFittedError
 
 from streamlda.engine.accumulation import collect
 from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.collecting import with_clip_limits
 from streamlda.engine.execution import Execution
+from streamlda.engine.machine import single_blas_thread
 from streamlda.errors import InputError, listing, warn
 from streamlda.features.encoding import Encoding
 from streamlda.models import notes, passes
@@ -27,6 +30,9 @@ from streamlda.sources.source import Source
 from streamlda.stats.labels import locate, unite
 from streamlda.stats.moments import DETAIL, Floats, Keeps
 from streamlda.stats.statistics import Statistics
+
+# The numbers of features that are solved on one thread. Below them BLAS starts none anyway.
+_ONE_THREAD = (16, 256)
 
 _ADVICE = {
     "pooled": "covariances. Accumulate them again in full",
@@ -125,6 +131,27 @@ class Learner(BaseEstimator, ABC):
         self._cell = Cell(stats, learnt, cell.fixed, {"open": True})
         return self
 
+    def update(
+        self,
+        source: Source,
+        *,
+        memory: int | str | None = None,
+        progress: Any = False,
+        checkpoint: Any = None,
+        client: Any = None,
+    ) -> Self:
+        """Add the rows of a source's files that the model has not seen. See `ClassStats.update`."""
+        cell = self._open_cell("An update reads only the new rows")
+        execution = Execution(self.n_jobs, memory, progress, checkpoint, client)
+        stats = cell.stats
+        if not stats.n_rows and stats.features.needs_sample:
+            features = with_clip_limits(stats.features, source, execution)
+            stats = ClassStats(
+                stats.per_class, diagonal=stats.keeps == "diagonal", features=features
+            )
+        self._cell = Cell(stats.copy().update(source, execution=execution), cell.learnt, cell.fixed)
+        return self
+
     def merge(self, other: "Learner | ClassStats") -> Self:
         """Return a new model of the rows of both sides, with this one's parameters."""
         self._fitted_cell()
@@ -184,6 +211,7 @@ class Learner(BaseEstimator, ABC):
 
     def _adopt(self, trial: "Learner", execution: Execution, source: Source | None) -> Self:
         """Solve on a copy and then take its cell, so that a failed fit changes nothing."""
+        trial._cell.results["checked"] = None
         trial._cell.results["solution"] = trial._checked_solve(execution, source)
         trial._ready()
         self._cell = trial._cell
@@ -193,10 +221,13 @@ class Learner(BaseEstimator, ABC):
         """Raise whatever the first prediction would."""
 
     def _checked_solve(self, execution: Execution, source: Source | None) -> Any:
-        self._check()
+        self._cell.get("checked", self._check)
         self._require_unchanged()
         self._require_detail(self._cell.stats)
-        solution = self._solve(execution, source)
+        # Threads cost a small solve more than they give, and far more on a busy machine.
+        small = _ONE_THREAD[0] <= self._cell.stats.n_features <= _ONE_THREAD[1]
+        with single_blas_thread() if small or self.n_jobs == 1 else nullcontext():
+            solution = self._solve(execution, source)
         if len(empty := self._empty_classes()):
             warn(f"The model leaves out declared classes that have no rows: {listing(empty)}.")
         return solution
@@ -227,9 +258,10 @@ class Learner(BaseEstimator, ABC):
             )
 
     def _empty_classes(self) -> NDArray:
-        classes = self._cell.stats.classes
-        declared = np.array(self._cell.learnt.get("declared", classes[:0]))
-        return declared[locate(declared, classes) < 0]
+        declared = np.array(self._cell.learnt.get("declared", ()))
+        return (
+            declared[locate(declared, self._cell.stats.classes) < 0] if declared.size else declared
+        )
 
     def _fitted_cell(self) -> Cell:
         if "_cell" not in self.__dict__:

@@ -10,6 +10,7 @@ from streamlda.engine.execution import Execution
 from streamlda.engine.passes import reduce_source
 from streamlda.errors import InputError
 from streamlda.features.batch import Batch
+from streamlda.features.encoder import Encoder
 from streamlda.features.encoding import Encoding
 from streamlda.models.predictors import Predictor
 from streamlda.sources.source import Source
@@ -45,6 +46,14 @@ def fourth_moment(
     return float(total / statistics.moments.weights.sum())
 
 
+def training_rows(batches: Iterator[Batch], encoding: Encoding) -> Iterator[Batch]:
+    """Return the rows that the first pass counted. An encoding would fill in the dropped ones."""
+    if encoding.features.missing != "drop":
+        return batches
+    encoder = Encoder(encoding.features)
+    return (encoder.encode(batch)[0] for batch in batches)
+
+
 def _labelled(batch: Batch, classes: np.ndarray) -> tuple[Indices, Floats]:
     """Return each row's class index, −1 if unseen, and its weight."""
     if batch.y is None:
@@ -73,7 +82,7 @@ def _sum_fourth_powers(
     batches: Iterator[Batch],
 ) -> float:
     total = 0.0
-    for batch in batches:
+    for batch in training_rows(batches, encoding):
         owners, weights = _labelled(batch, classes)
         weights = weights * factors[owners]
         for rows, block in encoding.blocks(batch, len(centre)):

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from streamlda.errors import InputError
 from streamlda.features.blocks import Block
@@ -21,6 +22,8 @@ from streamlda.stats.moments import Floats, Indices
 _MANY_ROWS = 200
 # NumPy is slow along short rows, so the scores of this few classes are held class by class.
 _FEW_CLASSES = 32
+# With a class mean this far from zero, as a squared distance, uncentred products lose digits.
+_CANCELS = 1e5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,11 +131,11 @@ class LinearPredictor(Predictor):
 
     @cached_property
     def _single_screen(self) -> LinearScreen:
-        return LinearScreen(self.rule, self.solution.centre, np.float32)
+        return LinearScreen(self.rule, self.solution, np.float32)
 
     @cached_property
     def _double_screen(self) -> LinearScreen:
-        return LinearScreen(self.rule, self.solution.centre, np.float64)
+        return LinearScreen(self.rule, self.solution, np.float64)
 
     def _screen(self, block: Block) -> Screened | None:
         if not _is_dense(block):
@@ -170,7 +173,7 @@ class QuadraticPredictor(Predictor):
 
     @property
     def width(self) -> int:
-        return self.solution.metric.width
+        return max(self.solution.metric.width, len(self.solution.centre))
 
     @cached_property
     def _offsets(self) -> Floats:
@@ -182,7 +185,15 @@ class QuadraticPredictor(Predictor):
         scores += self._offsets
         return scores
 
+    @cached_property
+    def _expanded(self) -> tuple[Floats, Floats, Floats] | None:
+        terms = self.solution.expanded()
+        return terms if terms is not None and terms[2].max() < _CANCELS else None
+
     def mahalanobis(self, block: Block) -> Floats:
+        if type(block) is Block and sparse.issparse(block.numbers) and self._expanded:
+            rows, (squared, linear, constant) = block.numbers.astype(float), self._expanded
+            return (rows.multiply(rows) @ squared + rows @ linear + constant).clip(0)
         return self.solution.distances(block.centred(self.solution.centre))
 
     def _screen(self, block: Block) -> Screened | None:

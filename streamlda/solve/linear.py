@@ -72,7 +72,9 @@ class LinearSolution:
         middle = priors @ self.whitened_means
         means = self.whitened_means - middle
         offsets = log_priors(priors) - 0.5 * np.einsum("kp,kp->k", means, means) - means @ middle
-        return LinearRule((self.coefficients - priors @ self.coefficients).T, offsets)
+        # A sparse product would copy weights of any other order for each block.
+        weights = np.ascontiguousarray((self.coefficients - priors @ self.coefficients).T)
+        return LinearRule(weights, offsets)
 
     def directions(self, priors: Floats) -> Directions:
         """Return the eigenvectors of Σ⁻¹Sb, where Sb weighs the class means by `priors`.

@@ -88,7 +88,7 @@ class FullMetric:
 
     def columns(self, rows: Floats, dtype: type) -> NDArray:
         """Return the rows as columns below a row of ones, (p + 1, n)."""
-        columns: NDArray = np.empty((rows.shape[1] + 1, len(rows)), dtype)
+        columns: NDArray = np.empty((rows.shape[1] + 1, len(rows)), dtype, order="F")
         columns[0], columns[1:] = 1, rows.T
         return columns
 

@@ -49,7 +49,7 @@ class Estimation:
 
 def is_number(value: Any, lowest: float = -math.inf, highest: float = math.inf) -> bool:
     """Return whether `value` is a finite number in the closed range. A bool is not one."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, int | float | Real):
         return False
     return math.isfinite(value) and lowest <= float(value) <= highest
 

@@ -11,7 +11,7 @@ from streamlda.solve.components import reduced
 from streamlda.solve.metrics import DiagonalMetric, FullMetric, Metric, RowSpaceMetric
 from streamlda.solve.options import Estimation, is_count
 from streamlda.solve.shrinkage import FourthMoment, Shrinkage, choose_shrinkage
-from streamlda.solve.singular import least_variance, sound_cholesky
+from streamlda.solve.singular import definite_cholesky, least_variance, sound_cholesky
 from streamlda.solve.spread import Spread, add_to_diagonal, reciprocal_root
 from streamlda.solve.whitening import (
     LEAST_ADDED,
@@ -55,6 +55,20 @@ class QuadraticSolution:
     def distances(self, centred: Floats) -> Floats:
         """Return the squared Mahalanobis distance of each centred row from each class, (n, K)."""
         return self.metric.distances(self.front.apply(centred))
+
+    def expanded(self) -> tuple[Floats, Floats, Floats] | None:
+        """Return A, B and c with distances x² @ A + x @ B + c, if the covariances are diagonal.
+
+        That suits sparse rows alone, which centring would fill in.
+        """
+        if not isinstance(self.metric, DiagonalMetric) or self.front.basis is not None:
+            return None
+        scales = self.metric.scales * self.front.scale
+        means = self.metric.scales * self.metric.means + scales * self.centre
+        squared, linear = (
+            np.ascontiguousarray(part.T) for part in (scales**2, -2 * scales * means)
+        )
+        return squared, linear, (means**2).sum(axis=1)
 
 
 def solve_quadratic(
@@ -143,13 +157,15 @@ class _Blend:
 
     def mend(self, singular: Indices) -> None:
         """Blend singular classes by d pseudo-rows, or refuse if that is not allowed or no cure."""
-        if len(singular) and (not self.automatic or self.shares[singular].any()):
+        if len(singular) and (not self.automatic or (self.shares[singular] == 1).any()):
             raise InputError(
                 f"The covariance of class {listing(self.names[singular])} is singular: it has too "
                 "few rows, or a column that never varies in it. Leave pooling unset or raise it, "
                 "or use n_pca or ridge."
             )
-        self.shares[singular] = self.size / (self.rows[singular] + self.size)
+        # Where the pooled covariance is itself nearly singular, a faint blend may not be enough.
+        first = self.size / (self.rows[singular] + self.size)
+        self.shares[singular] = np.maximum(first, 10 * self.shares[singular]).clip(max=1)
 
     def diagonals(self) -> tuple[Floats, Floats]:
         """Return `_diagonals` standardised, with 1 for each constant feature."""
@@ -216,7 +232,7 @@ def _full(blend: _Blend) -> QuadraticSolution:
         own = reciprocal_root(variances)
         matrix *= np.outer(own, own)
         norm = np.abs(matrix).sum(axis=0).max()
-        factor = sound_cholesky(matrix.T)
+        factor = (definite_cholesky if share == 1 else sound_cholesky)(matrix.T)
         if factor is None:
             return False
         # The cheap bound clears most classes, which spares them an SVD.

@@ -10,15 +10,15 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from streamlda.solve.linear import LinearRule
+from streamlda.solve.linear import LinearRule, LinearSolution
 from streamlda.solve.metrics import FullMetric
 from streamlda.stats.moments import Floats, Indices
 
 # The leading class of each row, and the rows where that is not certain.
 Screened: TypeAlias = tuple[Indices, Indices]
 
-# With a typical error bound above this, too many rows would be scored twice.
-_USEFUL = 0.05
+# With error bounds above this share of the scores' spread, too many rows would be scored twice.
+_USEFUL = 0.03
 # Shorter rows share one bound, because their own norms would cost as much as their scores.
 _LONG_ROW = 128
 
@@ -39,7 +39,9 @@ def leaders(scores: NDArray, slack: NDArray | float) -> Screened:
 class LinearScreen:
     """A linear rule for rows as they stand: not centred, and in the given precision."""
 
-    def __init__(self, rule: LinearRule, centre: Floats, dtype: type) -> None:
+    def __init__(self, rule: LinearRule, solution: LinearSolution, dtype: type) -> None:
+        centre = solution.centre
+        self._widest = _USEFUL * np.linalg.norm(solution.whitened_means, axis=1).max()
         self._limits: np.finfo = np.finfo(dtype)
         offsets = rule.offsets - centre @ rule.weights
         with np.errstate(over="ignore"):
@@ -64,7 +66,7 @@ class LinearScreen:
                 squares = np.dot(flat := rows.ravel("K"), flat)
             lengths = np.sqrt(squares + rows.size * self._limits.tiny)
             slack = lengths * self._per_length + self._constant
-            if not slack.mean() < _USEFUL:
+            if not slack.sum() < self._widest * slack.size:
                 return None
             scores = self._weights @ rows.T
             scores += self._offsets
@@ -75,7 +77,7 @@ def screen_quadratic(metric: FullMetric, offsets: Floats, rows: Floats) -> Scree
     """Return the leaders of offsets − distances / 2 in float32, or None if that is too coarse."""
     size = rows.shape[1]
     error = (size + 4) * float(np.finfo(np.float32).eps)
-    if error * metric.norm * size > 4 * _USEFUL:
+    if error * metric.norm * np.sqrt(size) > _USEFUL:
         return None
     with np.errstate(over="ignore", invalid="ignore"):
         columns = metric.columns(rows, np.float32)

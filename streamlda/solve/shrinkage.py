@@ -11,9 +11,11 @@ from streamlda.errors import InputError
 from streamlda.solve.spread import Spread, reciprocal_root, tolerance
 from streamlda.stats.moments import Floats
 
-# The candidates for "auto": evenly spaced in log odds, from 0.001 to 0.999.
-_ODDS = np.logspace(-3, 3, 61)
+# The candidates for "auto": evenly spaced in log odds, from 1e-8 to 0.91. A weak signal makes the
+# regression shrink without limit, which would throw away correlations that still help to classify.
+_ODDS = np.logspace(-8, 1, 91)
 _SLACK = 0.01
+_SUPPORT = 0.5
 
 # Given a basis or None, and a scale: the mean of |(r @ basis) * scale|⁴ over the residuals r.
 FourthMoment: TypeAlias = Callable[[Floats | None, Floats], float]
@@ -74,10 +76,16 @@ def _by_gcv(eigenvalues: Floats, explained: Floats, unexplained: float, n_rows: 
     intercept's, drives γ to 0 whenever there are more features than rows.
     """
     damped = _ODDS[:, None] / (eigenvalues + _ODDS[:, None])
-    freedom = max(n_rows - 1 - len(eigenvalues), 0) + damped.sum(axis=1)
+    spare = max(n_rows - 1 - len(eigenvalues), 0)
+    freedom = spare + damped.sum(axis=1)
     error = (unexplained + damped**2 @ explained) / freedom**2
-    # On wide data the curve is flat for small γ. Among equals, more shrinkage is the safer.
-    odds = _ODDS[np.flatnonzero(error <= error.min() * (1 + _SLACK))[-1]]
+    # Near n = d a small γ is judged on a handful of residuals, and can win by luck.
+    support = freedom**2 / (spare + (damped**2).sum(axis=1))
+    error[support < _SUPPORT * support.max()] = np.inf
+    # On wide data the curve is flat for small γ. Among equals, more shrinkage is the safer, and
+    # 2/n is what one degree of freedom costs.
+    slack = min(_SLACK, 2 / n_rows)
+    odds = _ODDS[np.flatnonzero(error <= error.min() * (1 + slack))[-1]]
     return float(odds / (1 + odds))
 
 

@@ -85,6 +85,15 @@ def test_ledoit_wolf_is_exact_on_the_pooled_residuals(target, n_pca):
     assert model.shrinkage_ == pytest.approx(ledoit_wolf_shrinkage(gaps, True), rel=1e-10)
 
 
+def test_the_second_pass_leaves_out_the_rows_that_the_first_dropped():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    frame.loc[::5, "b"] = np.nan
+    whole = frame["b"].notna().to_numpy()
+    model = sl.LDA(shrinkage="ledoit-wolf", features=sl.Features(missing="drop")).fit(frame, y)
+    expected = sl.LDA(shrinkage="ledoit-wolf").fit(X[whole], y[whole])
+    assert model.shrinkage_ == pytest.approx(expected.shrinkage_, rel=1e-10)
+
+
 def test_ledoit_wolf_refuses_what_cannot_be_read_again():
     model = sl.LDA(shrinkage="ledoit-wolf").fit(X, y)
     uses = (

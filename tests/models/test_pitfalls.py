@@ -88,6 +88,16 @@ def test_one_hot_columns_and_shared_flags_are_ordinary(kind):
     assert_allclose(copied.predict_proba(frame.assign(again=colour)), model.predict_proba(frame))
 
 
+@both
+@pytest.mark.filterwarnings("ignore:The covariance of class")
+def test_a_level_that_nearly_every_row_has_adds_no_false_direction(kind):
+    rows, labels = blobs(100_000, 1, 3)
+    frame = pd.DataFrame(
+        {"x": rows[:, 0], "state": np.where(np.arange(100_000) < 7, "odd", "usual")}
+    )
+    assert kind().fit(frame, labels).rank_ == 2
+
+
 def test_qda_names_a_class_in_which_a_column_is_constant():
     rows = X.copy()
     rows[y == 1, 3] = 1.3

@@ -20,8 +20,8 @@ def test_single_precision_settles_most_ordinary_rows_and_declines_distant_ones()
     X, y = blobs(2000, 20, 4)
     solution = linear(X, y)
     rule = solution.rule(np.full(4, 0.25))
-    assert len(LinearScreen(rule, solution.centre, np.float32)(X)[1]) < 20
-    assert LinearScreen(rule, solution.centre + 1e6, np.float32)(X + 1e6) is None
+    assert len(LinearScreen(rule, solution, np.float32)(X)[1]) < 20
+    assert LinearScreen(rule, linear(X + 1e6, y), np.float32)(X + 1e6) is None
 
 
 @pytest.mark.filterwarnings("ignore::streamlda.errors.StreamLDAWarning")

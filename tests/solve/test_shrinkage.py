@@ -16,11 +16,11 @@ def gcv_by_regression(X, y, amount):
     return ((Y - hat @ Y) ** 2).sum() / (len(X) - np.trace(hat)) ** 2
 
 
-@pytest.mark.parametrize(("n", "d"), [(60, 1), (60, 10), (50, 40), (30, 90)])
+@pytest.mark.parametrize(("n", "d"), [(60, 1), (60, 10), (90, 40), (30, 90)])
 def test_auto_is_the_most_shrinkage_within_one_percent_of_the_least_gcv_error(n, d):
     X, y = blobs(n, d, 3)
     X = residuals(X, y) + 0.3 * (X - residuals(X, y))
-    odds = np.logspace(-3, 3, 61)
+    odds = np.logspace(-4, 1, 51)
     errors = np.array([gcv_by_regression(X, y, amount) for amount in odds / (1 + odds)])
     best = odds[errors <= 1.01 * errors.min()][-1]
     assert linear(X, y, shrinkage="auto").shrinkage.amount == pytest.approx(best / (1 + best))
@@ -42,6 +42,19 @@ def test_auto_does_as_well_as_the_best_fixed_amount_on_50_by_1500():
         return (linear_posteriors(solution, X[50:]).argmax(axis=1) == y[50:]).mean()
 
     assert accuracy("auto") >= max(map(accuracy, (0.01, 0.5, 0.9, 1))) - 0.02
+
+
+def test_auto_never_collapses_when_rows_and_features_are_about_equal():
+    rng, y = np.random.default_rng(0), np.arange(30) % 2
+    samples = rng.normal(size=(40, 30, 29)) + 0.5 * y[:, None]
+    assert min(linear(X, y).shrinkage.amount for X in samples) > 0.05
+
+
+def test_auto_keeps_a_faint_direction_that_many_rows_support():
+    rng, y = np.random.default_rng(0), np.arange(5000) % 2
+    shared = 1000 * rng.normal(size=5000)
+    X = np.column_stack([shared, shared + rng.normal(size=5000) + 2 * y])
+    assert (linear_posteriors(linear(X, y, shrinkage="auto"), X).argmax(axis=1) == y).mean() > 0.83
 
 
 def test_auto_is_not_misled_by_repeated_rows():
