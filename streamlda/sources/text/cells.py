@@ -61,6 +61,8 @@ def convert(cells: pa.Array, kind: pa.DataType, style: Style, timezone: str | No
         return Converted(_categories(cells))
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return Converted(pc.if_else(pc.equal(cells, ""), None, cells).cast(kind))
+    if pa.types.is_time(kind):
+        return _times_of_day(trimmed(cells), kind)
     if pa.types.is_temporal(kind):
         values = _plain(cells, kind, style, timezone)
         if values is not None:
@@ -74,6 +76,14 @@ def convert(cells: pa.Array, kind: pa.DataType, style: Style, timezone: str | No
     if values.null_count > cells.null_count:
         bad = as_mask(pc.and_(values.is_null(), cells.is_valid()))
     return Converted(values.cast(kind, safe=False), bad, unclear)
+
+
+def _times_of_day(cells: pa.Array, kind: pa.DataType) -> Converted:
+    cells = pc.if_else(is_one_of(cells, MISSING_VALUE), None, cells)
+    dated = convert(
+        pc.binary_join_element_wise("1970-01-01", cells, " "), dates.TIMESTAMP, Style(), None
+    )
+    return Converted(dated.values.cast(kind, safe=False), dated.bad)
 
 
 def _plain(

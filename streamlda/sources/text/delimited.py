@@ -203,7 +203,8 @@ class DelimitedParser:
             column = self.file.names[found] if found < expected else None
             return column or None, (
                 f"the row has {found:,} field{'s' * int(found != 1)} where the header has"
-                f" {expected:,}, split at {quoted(header.delimiter)}: {quoted(records.text(record))}."
+                f" {expected:,}, split at {quoted(header.delimiter)}:"
+                f" {quoted(records.text(record))}."
             )
 
         sieve.reject(np.flatnonzero(records.unclosed()), open_quote)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
-from streamlda.errors import quoted
+from streamlda.errors import InputError, listing, quoted
 from streamlda.features.names import match_names
 from streamlda.features.place import Place
 from streamlda.sources.tables import Chunk, Request, TextOptions
@@ -19,6 +19,7 @@ from streamlda.sources.text.cells import CATEGORY, MISSING_VALUE, Style, convert
 from streamlda.sources.text.json_fields import VECTOR, Field, array_type
 from streamlda.sources.text.json_keys import new_paths, object_pattern, quote_values
 from streamlda.sources.text.json_objects import BrokenLine, Path, as_text, read_object
+from streamlda.sources.text.limits import MAX_FIELDS_PER_BYTE
 from streamlda.sources.text.records import Records, matches, view
 from streamlda.sources.text.sieve import Sieve
 from streamlda.stats.moments import Indices
@@ -45,6 +46,12 @@ class JsonLines:
     def parser(self, name: str, request: Request) -> "JsonParser":
         known = dict(self.fields)
         found = match_names(list(request.types), list(known))
+        if len(found) > MAX_FIELDS_PER_BYTE * self.line_bytes:
+            raise InputError(
+                f"{name}: there are {len(found):,} fields and each line has only a few, so the"
+                f" keys look like data ({listing(list(found)[-3:])}). Choose the fields to use"
+                " with --columns (columns= in Python)."
+            )
         style = Style(".", self.options.date_order)
         fields = {
             wanted: known[found[wanted]]
@@ -178,14 +185,11 @@ class JsonParser:
             return None
         if len(table) != len(rows):
             return None
+        leaves = dict(_leaves(table.combine_chunks().to_batches()[0].to_struct_array(), ()))
         piece = {}
         for name, field in self.fields.items():
-            spellings = [
-                pc.struct_field(table[key], inner) if inner else table[key]
-                for key, *inner in field.paths
-            ]
-            column = pc.coalesce(*spellings) if len(spellings) > 1 else spellings[0]
-            piece[name] = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+            spellings = [leaves[path] for path in field.paths]
+            piece[name] = pc.coalesce(*spellings) if len(spellings) > 1 else spellings[0]
         return piece
 
     def _read_slowly(self, records: Records, rows: Indices, sieve: Sieve) -> Piece:
@@ -265,6 +269,14 @@ class JsonParser:
             return typed[0] if len(typed) == 1 else pa.concat_arrays(typed)
         cells = pa.concat_arrays([part.cast(pa.string()) for part in parts])
         return sieve.column(name, cells, rows, style)
+
+
+def _leaves(objects: pa.StructArray, path: Path) -> Iterator[tuple[Path, pa.Array]]:
+    for field, values in zip(objects.type, objects.flatten(), strict=True):
+        if isinstance(values, pa.StructArray):
+            yield from _leaves(values, (*path, field.name))
+        else:
+            yield (*path, field.name), values
 
 
 def _struct(tree: dict[str, Any]) -> pa.StructType:

@@ -101,6 +101,8 @@ class Sieve:
 def _expected(kind: pa.DataType, style: Style) -> str:
     if pa.types.is_boolean(kind):
         return "true or false"
+    if pa.types.is_time(kind):
+        return "a time of day"
     if pa.types.is_temporal(kind):
         orders = {
             "dmy": " (this column has the day first)",

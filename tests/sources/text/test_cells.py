@@ -1,5 +1,5 @@
 import json
-from datetime import date, datetime
+from datetime import date, datetime, time
 
 import pyarrow as pa
 import pytest
@@ -91,7 +91,7 @@ def test_one_dirty_cell_is_an_error_and_changes_no_type(read, write, clean, dirt
     ),
 )
 def test_times_are_read_as_strptime_reads_them(read, times, layout):
-    cells = [time.strftime(layout) for time in [datetime(2024, 1, 31), *times]]
+    cells = [when.strftime(layout) for when in [datetime(2024, 1, 31), *times]]
     result = read(as_csv(cells))
     assert result.types["x"] == TIMESTAMP
     assert result.columns["x"] == [datetime.strptime(cell, layout) for cell in cells]
@@ -161,3 +161,12 @@ def test_copied_columns_keep_every_digit_and_space(read, write):
 @both_formats
 def test_booleans_are_one_and_zero_where_numbers_are_wanted(read, write):
     assert read(write([True, False]), {"x": pa.float64()}).columns["x"] == [1, 0]
+
+
+@both_formats
+def test_times_of_day_are_read_where_they_are_wanted(read, write):
+    types = {"x": pa.time64("us")}
+    times = read(write(["13:05:09", "1:05 AM", "NA"]), types).columns["x"]
+    assert times == [time(13, 5, 9), time(1, 5), None]
+    with pytest.raises(InputError, match='"noon" is not a time of day'):
+        read(write(["13:05", "noon"]), types)

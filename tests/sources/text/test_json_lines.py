@@ -136,3 +136,10 @@ def test_lines_that_omit_most_fields_are_read_in_chunks_that_fit_the_plan(read):
     result = read(lines({f"key{n % 100}": n} for n in range(2000)), block=1 << 16)
     assert len(result.lines) == 2000
     assert max(chunk.table.nbytes for chunk in result.chunks) <= 4 << 16
+
+
+def test_keys_that_are_data_are_refused_unless_fields_are_chosen(read):
+    text = lines({"x": 1, f"id{n}": 1} for n in range(3000))
+    with pytest.raises(InputError, match=r"3,001 fields .* keys look like data.*--columns"):
+        read(text)
+    assert read(text, {"x": pa.float64()}).columns["x"] == [1] * 3000
