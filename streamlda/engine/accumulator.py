@@ -1,11 +1,13 @@
 """The state of a running accumulation: statistics, and small batches that wait to join them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamlda.engine.execution import Execution, results_held
+from streamlda.engine.ledger import BLANK, Ledger
 from streamlda.engine.tally import NOTHING, Tally
 from streamlda.errors import InputError, listing
 from streamlda.features.batch import Batch
@@ -13,6 +15,7 @@ from streamlda.features.encoder import Encoder
 from streamlda.features.numbers import LARGEST, check_numbers
 from streamlda.features.targets import check_classes
 from streamlda.stats.design import Design, concatenate
+from streamlda.stats.forgetting import subtract
 from streamlda.stats.labels import unite
 from streamlda.stats.layout import Layout
 from streamlda.stats.moments import DETAIL, WIDE, Keeps
@@ -54,6 +57,8 @@ class Accumulator:
     """A value: adding rows returns a new one, so a rejected batch changes nothing.
 
     `classes`, `layout` and `n_rows` cover the `waiting` rows as well as the `reduced` ones.
+    `peaks` is what `subtract` remembers, and `has_many_rows` says that more rows than features
+    are coming, so that none should be kept.
     """
 
     keeps: Keeps
@@ -65,6 +70,8 @@ class Accumulator:
     layout: Layout | None = None
     n_rows: int = 0
     tally: Tally = NOTHING
+    ledger: Ledger = BLANK
+    peaks: Mapping[str, float] = field(default_factory=dict)
     has_many_rows: bool = False
 
     @property
@@ -87,6 +94,9 @@ class Accumulator:
 
     def add(self, batch: Batch, execution: Execution, borrowed: bool = False) -> "Accumulator":
         """Take in a batch. If `borrowed`, its owner may change its arrays afterwards."""
+        if batch.receipts:
+            noted = replace(self, ledger=self.ledger + Ledger(batch.receipts))
+            return noted.add(replace(batch, receipts=()), execution, borrowed)
         batch, design = self.encoder.encode(batch)
         tally = self.tally + Tally.of(batch, design)
         if design is None:
@@ -115,6 +125,8 @@ class Accumulator:
             layout,
             n_rows,
             tally,
+            self.ledger,
+            self.peaks,
             self.has_many_rows,
         )
         is_full = waiting_bytes >= enough or (len(waiting) >= WAITING_BATCHES)
@@ -136,7 +148,25 @@ class Accumulator:
             n_rows = None if ours.has_many_rows else ours.n_rows + theirs.n_rows
             require_memory(execution, keeps, len(classes), layout.n_features, n_rows)
             merged = ours.holding(ours._merged(ours.reduced, theirs.reduced))
-        return replace(merged, tally=ours.tally + theirs.tally)
+        peaks = {
+            n: max(ours.peaks.get(n, 0), theirs.peaks.get(n, 0))
+            for n in {*ours.peaks, *theirs.peaks}
+        }
+        tally, ledger = ours.tally + theirs.tally, ours.ledger + theirs.ledger
+        return replace(merged, tally=tally, ledger=ledger, peaks=peaks)
+
+    def without(self, other: "Accumulator", execution: Execution) -> "Accumulator":
+        """Return the accumulation less the rows of `other`. The ledger stays as it is."""
+        ours, theirs = self.settled(), other.settled()
+        if theirs.reduced is None:
+            return replace(ours, tally=ours.tally - theirs.tally)
+        if ours.reduced is None:
+            raise InputError("There are no rows to subtract from.")
+        width, limit = ours.reduced.layout.n_features, self.encoder.features.max_categories
+        require_memory(execution, ours.keeps, len(ours.classes), width, None)
+        rest, peaks = subtract(ours.reduced, theirs.reduced, ours.peaks, limit)
+        left = Accumulator(ours.keeps, ours.encoder) if rest is None else ours.holding(rest)
+        return replace(left, tally=ours.tally - theirs.tally, ledger=ours.ledger, peaks=peaks)
 
     def _grown(self, classes: NDArray, layout: Layout, where: str) -> tuple[NDArray, Layout]:
         features = self.encoder.features

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from streamlda import archive
 from streamlda.engine.accumulator import Accumulator, require_memory
-from streamlda.engine.collecting import require_labels, run_pass
+from streamlda.engine.collecting import require_labels
 from streamlda.engine.execution import Execution
+from streamlda.engine.growing import with_source, with_unseen
+from streamlda.engine.ledger import Ledger
 from streamlda.engine.packing import Packed, pack, unpack
-from streamlda.engine.review import column_warnings, label_warnings, without_cut_labels
+from streamlda.engine.review import column_warnings
 from streamlda.engine.tally import Tally
 from streamlda.errors import InputError, listing, unknown_name, warn
 from streamlda.features.encoder import Encoder
@@ -84,24 +86,33 @@ class ClassStats:
         self, X: Any, y: Any = None, sample_weight: Any = None, *, execution: Execution = _DEFAULT
     ) -> Self:
         """Add rows from an array, a table or a source. If they are refused, nothing changes."""
-        source, before = as_source(X, y, sample_weight), self._state
-        features = before.encoder.features
-        if features.needs_sample:
+        source, before = as_source(X, y, sample_weight), self._learning_state()
+        require_labels(source)
+        if isinstance(source, ArraySource) and source.is_small and execution.checkpoint is None:
+            batch = source.prepared(Use(self.features, learning=True)).only_batch()
+            return self._become(before.add(batch, execution, borrowed=True), [])
+        return self._become(*with_source(before, source, execution))
+
+    def update(self, source: Source, *, execution: Execution = _DEFAULT) -> Self:
+        """Add the rows of a source's files that these statistics have not seen.
+
+        A file is known by its content: a log that grew is read from where it stopped, and one that
+        was renamed or compressed is not read again. If the update is refused, nothing changes.
+        """
+        return self._become(*with_unseen(self._learning_state(), as_source(source), execution))
+
+    def _learning_state(self) -> Accumulator:
+        if self.features.needs_sample:
             raise InputError(
                 "clip needs limits that are fixed before the first chunk. Use fit, or give the "
                 "limits: those of a fitted model are in model.stats_.features."
             )
-        require_labels(source)
-        if isinstance(source, ArraySource) and source.is_small and execution.checkpoint is None:
-            batch = source.prepared(Use(features, learning=True)).only_batch()
-            after, messages = before.add(batch, execution, borrowed=True), []
-        else:
-            after, messages = _with_source(before, source, execution)
-        if after.layout is not before.layout:
-            old = column_warnings(before.layout, features)
-            messages += [
-                text for text in column_warnings(after.layout, features) if text not in old
-            ]
+        return self._state
+
+    def _become(self, after: Accumulator, messages: list[str]) -> Self:
+        if after.layout is not self._state.layout:
+            old = column_warnings(self._state.layout, self.features)
+            messages += [m for m in column_warnings(after.layout, self.features) if m not in old]
         for message in messages:
             warn(message)
         self._state = after
@@ -112,16 +123,9 @@ class ClassStats:
         total = self._state
         for other in others:
             self._check_joinable(other)
+            total.ledger.require_apart(other.ledger)
             total = total.merge(other._state, _DEFAULT)
-        old = [
-            m
-            for side in (self, *others)
-            for m in column_warnings(side._state.layout, self.features)
-        ]
-        for message in column_warnings(total.layout, self.features):
-            if message not in old:
-                warn(message)
-        return self.of(total)
+        return self.copy()._become(total, [])
 
     def _check_joinable(self, other: object) -> None:
         if not isinstance(other, ClassStats):
@@ -135,6 +139,14 @@ class ClassStats:
     def __add__(self, other: "ClassStats") -> Self:
         return self.merge(other) if isinstance(other, ClassStats) else NotImplemented
 
+    def __sub__(self, other: "ClassStats") -> Self:
+        """Return the statistics without the rows of `other`, unless that would be inexact."""
+        if not isinstance(other, ClassStats):
+            return NotImplemented
+        self._check_joinable(other)
+        ledger = self.ledger.without(other.ledger)
+        return self.of(replace(self._state.without(other._state, _DEFAULT), ledger=ledger))
+
     def __radd__(self, other: object) -> Self:
         return self.copy() if isinstance(other, int) and other == 0 else NotImplemented
 
@@ -144,9 +156,11 @@ class ClassStats:
             return NotImplemented
         if not 0 < factor < np.inf:
             raise InputError(f"Statistics can be scaled only by a positive number, not {factor}.")
-        return (
-            self.holding(self.statistics.reweighted(float(factor))) if self.n_rows else self.copy()
-        )
+        if not self.n_rows:
+            return self.copy()
+        peaks = {name: peak * float(factor) for name, peak in self._state.peaks.items()}
+        scaled = self._state.holding(self.statistics.reweighted(float(factor)))
+        return self.of(replace(scaled, peaks=peaks))
 
     __rmul__ = __mul__
 
@@ -264,6 +278,10 @@ class ClassStats:
         return self._state.tally
 
     @property
+    def ledger(self) -> Ledger:
+        return self._state.ledger
+
+    @property
     def nbytes(self) -> int:
         return self._state.nbytes
 
@@ -321,15 +339,3 @@ class ClassStats:
             f"{len(self.classes):,} classes ({listing(self.classes, 5)}), "
             f"{self.keeps.replace('_', ' ')}>"
         )
-
-
-def _with_source(
-    before: Accumulator, source: Source, execution: Execution
-) -> tuple[Accumulator, list[str]]:
-    added = run_pass(source, before, execution)
-    after = without_cut_labels(before.merge(added, execution), source.skips_bad_rows)
-    messages = list(added.tally.notes)
-    if not isinstance(source, ArraySource):
-        old = label_warnings(before.classes)
-        messages += [text for text in label_warnings(after.classes) if text not in old]
-    return after, messages

@@ -57,7 +57,7 @@ def run_pass(source: Source, like: Accumulator, execution: Execution) -> Accumul
     size = require_memory(execution, like.keeps, 2, width, n_rows or 0)
     empty = Accumulator(like.keeps, like.encoder, has_many_rows=(n_rows or 0) > width)
     reduction = Reduction(empty, Execution(execution.n_jobs, execution.memory))
-    plan = execution.plan(size, views=not features.changes_numbers)
+    plan = execution.plan(size, views=not features.changes_numbers, receipts=True)
     checkpoint = as_checkpoint(execution.checkpoint)
     with checkpoint.guarding(source, Progress(empty, plan)) as progress:
         done_before = progress.partitions, progress.size
@@ -69,7 +69,8 @@ def run_pass(source: Source, like: Accumulator, execution: Execution) -> Accumul
                 progress.advance(reduction.merge(progress.total, done.result), done)
                 del done
                 checkpoint.save_if_due(progress)
-    return replace(progress.total, has_many_rows=False)
+    ledger = progress.total.ledger.read_as(source.reading())
+    return replace(progress.total, ledger=ledger, has_many_rows=False)
 
 
 def with_clip_limits(features: Features, source: Source, execution: Execution) -> Features:

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from streamlda.engine.accumulator import Accumulator
+from streamlda.engine.ledger import Ledger
 from streamlda.engine.tally import Tally
 from streamlda.features.encoder import Encoder
 from streamlda.features.options import Features
@@ -26,6 +27,8 @@ def pack(accumulator: Accumulator) -> Packed:
         "keeps": accumulator.keeps,
         "features": accumulator.encoder.features.to_json(),
         "tally": accumulator.tally.to_json(),
+        "inputs": accumulator.ledger.to_json(),
+        "peaks": dict(sorted(accumulator.peaks.items())),
     }
     if (statistics := accumulator.reduced) is None:
         return header, {}
@@ -44,7 +47,8 @@ def pack(accumulator: Accumulator) -> Packed:
 
 def unpack(header: dict[str, Any], arrays: dict[str, NDArray]) -> Accumulator:
     empty = Accumulator(header["keeps"], Encoder(Features.from_json(header["features"])))
-    empty = replace(empty, tally=Tally(**header["tally"]))
+    ledger = Ledger.from_json(header["inputs"])
+    empty = replace(empty, tally=Tally(**header["tally"]), ledger=ledger, peaks=header["peaks"])
     if "classes" not in header:
         return empty
     kept = (

@@ -12,6 +12,7 @@ from scipy import sparse
 from streamlda.features.columns import text_codes
 from streamlda.features.hashing import text_keys, uniform
 from streamlda.features.place import Place
+from streamlda.features.receipt import Receipt
 from streamlda.stats.labels import Coded
 from streamlda.stats.moments import Floats, Indices
 
@@ -28,6 +29,7 @@ class Batch:
     skipped : how many rows were passed over on the way here, by reason.
     salt : tells apart rows at the same position in different files.
     cut_label : the label of a last line that had no line end, if this batch holds one.
+    receipts : the files that have been read to their end with this batch.
     """
 
     X: Any
@@ -39,6 +41,7 @@ class Batch:
     skipped: Mapping[str, int] = field(default_factory=dict)
     salt: int = 0
     cut_label: str | None = None
+    receipts: tuple[Receipt, ...] = ()
 
     def __len__(self) -> int:
         return int(self.X.shape[0])

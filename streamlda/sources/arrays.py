@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -15,6 +15,7 @@ from streamlda.errors import InputError
 from streamlda.features.batch import Batch
 from streamlda.features.columns import whole
 from streamlda.features.place import Place
+from streamlda.features.receipt import Receipt
 from streamlda.features.targets import check_weights, code_labels
 from streamlda.sources.frames import as_frame, batch_rows, narrowed, rows_of
 from streamlda.sources.ranges import Sequential, row_ranges
@@ -67,13 +68,15 @@ class ArrayPartition:
     stop: int
     step: int
     size: int
+    receipts: tuple[Receipt, ...] = ()
 
     def batches(self) -> Iterator[Batch]:
         held = [a if a is None or _is_held(a) else a[self.start : self.stop] for a in self.arrays]
         count = _length(held[0])
         for at in range(0, count, self.step):
             X, y, weights, groups = (_rows(a, at, at + self.step) for a in held)
-            yield _batch(X, y, weights, groups, Place(self.name, self.start + at))
+            batch = _batch(X, y, weights, groups, Place(self.name, self.start + at))
+            yield batch if at or not self.receipts else replace(batch, receipts=self.receipts)
 
 
 def _batch(X: Any, y: Any, weights: Any, groups: Any, place: Place) -> Batch:
@@ -98,6 +101,7 @@ class ArraySource(Source):
     weights: Any = None
     groups: Any = None
     name: str = "X"
+    receipt: Callable[[], Receipt] | None = None
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
@@ -181,7 +185,9 @@ class ArraySource(Source):
                 for a, reader in zip(self._arrays, aside, strict=True)
             )
             size = (stop - start) * row_bytes
-            yield ArrayPartition((X, y, weights, groups), self.name, start, stop, step, size)
+            receipts = (self.receipt(),) if self.receipt and stop == count else ()
+            arrays = X, y, weights, groups
+            yield ArrayPartition(arrays, self.name, start, stop, step, size, receipts)
 
     def signature(self) -> dict[str, Any]:
         return {"input": [None if a is None else content_signature(a) for a in self._arrays]}
@@ -200,8 +206,8 @@ def _even_ranges(count: int, step: int, width: int, plan: Plan) -> list[tuple[in
 
 def content_signature(values: Any) -> Any:
     """Return something that changes when an array or a frame does."""
-    if hasattr(values, "signature"):
-        return values.signature()
+    if hasattr(values, "signature") and (stored := values.signature()) is not None:
+        return stored
     if hasattr(values, "dask"):
         from dask.base import tokenize
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from streamlda.sources.frames import flattened, gathered
 from streamlda.sources.location import Location
-from streamlda.sources.tables import Chunk, Request, TablePart
+from streamlda.sources.tables import Request, TablePart, WholePart
 
 FILE_MAGIC = b"ARROW1"
 
@@ -40,22 +40,9 @@ class IpcTable:
 
     def parts(self, request: Request) -> Iterator[TablePart]:
         if request.plan.portable:
-            yield _WholeFile(self, request, self.size)
-        else:
-            yield from self.held_parts(request)
-
-    def held_parts(self, request: Request) -> Iterator[TablePart]:
+            yield WholePart(self, request, self.size)
+            return
         with self._opened() as reader:
             if isinstance(reader, pa.ipc.RecordBatchFileReader):
                 reader = map(reader.get_batch, range(reader.num_record_batches))
             yield from gathered(reader, request, self.name)
-
-
-@dataclass(frozen=True)
-class _WholeFile:
-    table: IpcTable
-    request: Request
-    size: int
-
-    def chunks(self) -> Iterator[Chunk]:
-        return (chunk for part in self.table.held_parts(self.request) for chunk in part.chunks())

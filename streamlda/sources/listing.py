@@ -43,13 +43,13 @@ class Listed:
     def format(self) -> str:
         if self.is_zarr or self.location.is_stream:
             return "zarr" if self.is_zarr else "text"
-        if named := _format_by_name(self.location.path):
+        if named := format_by_name(self.location.path):
             return named
         with self.location.reading("data"), self.location.open() as file:
             return _MAGIC.get(file.read(4), "text")
 
 
-def _format_by_name(path: str) -> str | None:
+def format_by_name(path: str) -> str | None:
     """A rotated log, such as app.log.1 or app.log-20240131, keeps its format."""
     ending = re.search(r"\.([a-z][a-z2]*)([.-][\d-]+)?$", storage.safe_name(path[-400:]).lower())
     return next(
@@ -71,6 +71,10 @@ class _Local:
     def ls(self, path: str, detail: bool) -> list[dict[str, Any]]:
         names = (n for n in os.listdir(path) if n in ZARR_MARKERS or not n.startswith("."))
         return [self.info(os.path.join(path, name)) for name in names]
+
+    def find(self, path: str, detail: bool) -> dict[str, dict[str, Any]]:
+        files = (os.path.join(at, name) for at, _, names in os.walk(path) for name in names)
+        return {file: self.info(file) for file in files}
 
     exists = staticmethod(os.path.exists)
 
@@ -94,6 +98,12 @@ def list_inputs(paths: Sequence[str], options: Mapping[str, Any] | None) -> list
             at = file.location.path
             found.setdefault(at if storage.is_url(at) else os.path.realpath(at), file)
     return list(found.values())
+
+
+def files_under(store: Location) -> dict[str, Location]:
+    """Return every file of a Zarr store by its name inside it, in order of name."""
+    with storage.failing_clearly("read", store.path, store.storage_options):
+        return _Lister(store.path, store.storage_options).everything()
 
 
 class _Lister:
@@ -121,6 +131,10 @@ class _Lister:
             entry = self.files.info(self.key)
             yield from self._entry(entry, self.key if entry["type"] == "directory" else None)
 
+    def everything(self) -> dict[str, Location]:
+        entries, top = self.files.find(self.key, detail=True), len(self.key.rstrip("/")) + 1
+        return {name[top:]: self._listed(entries[name], None).location for name in sorted(entries)}
+
     def _entry(self, entry: dict[str, Any], root: str | None) -> Iterator[Listed]:
         if entry["type"] != "directory":
             yield self._listed(entry, root)
@@ -140,7 +154,7 @@ class _Lister:
                 continue
             if (
                 child["type"] == "directory"
-                or _format_by_name(name)
+                or format_by_name(name)
                 or not re.search(r"\.\D+$", name)
             ):
                 yield from self._entry(child, root)

@@ -36,21 +36,33 @@ class Location:
     def name(self) -> str:
         return "standard input" if self.path == STANDARD_INPUT else storage.safe_name(self.path)
 
-    def open(self) -> pa.NativeFile:
-        """Open the stored bytes. The result can seek unless this is a stream."""
+    @property
+    def is_remote(self) -> bool:
+        return storage.is_url(self.path)
+
+    @property
+    def full_name(self) -> str:
+        return self.name if self.is_remote else os.path.realpath(self.path)
+
+    def open(self, scattered: bool = False) -> pa.NativeFile:
+        """Open the stored bytes. The result can seek unless this is a stream.
+
+        For `scattered` reads, a remote file fetches nothing ahead.
+        """
         if self.is_stream:
             source = os.dup(0) if self.path == STANDARD_INPUT else self.path
             return pa.PythonFile(open(source, "rb"), mode="r")
-        if storage.is_url(self.path):
+        if self.is_remote:
             remote, key = storage.filesystem(self.path, self.storage_options)
-            return pa.PythonFile(remote.open(key, "rb", block_size=REMOTE_BLOCK), mode="r")
+            caching = {"cache_type": "none"} if scattered else {"block_size": REMOTE_BLOCK}
+            return pa.PythonFile(remote.open(key, "rb", **caching), mode="r")
         return pa.OSFile(self.path)
 
     @contextmanager
     def reading(self, kind: str, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
         """Turn a failure to read or decode this file into an error that names it."""
         # Remote clients raise classes of their own, with no common base.
-        remote = storage.is_url(self.path)
+        remote = self.is_remote
         try:
             yield
         except InputError:

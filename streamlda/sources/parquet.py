@@ -25,10 +25,11 @@ GIANT = 48
 
 @contextmanager
 def _opened(location: Location, **options: Any) -> Iterator[pq.ParquetFile]:
-    with location.reading("Parquet (is it cut short or damaged?)"), location.open() as file:
+    with location.reading("Parquet (is it cut short or damaged?)"), location.open(True) as file:
         # With the defaults, a whole row group is buffered and memory grows with its size.
+        buffer = 1 << (21 if location.is_remote else 16)
         yield pq.ParquetFile(
-            file, pre_buffer=False, buffer_size=1 << 16, page_checksum_verification=True, **options
+            file, pre_buffer=False, buffer_size=buffer, page_checksum_verification=True, **options
         )
 
 

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +28,7 @@ from streamlda.sources.ipc import IpcTable
 from streamlda.sources.listing import Listed, hive_keys, list_inputs
 from streamlda.sources.npy import NpyArray, NpyTable
 from streamlda.sources.parquet import ParquetTable
+from streamlda.sources.receipts import file_receipt, store_receipt
 from streamlda.sources.selection import Choices
 from streamlda.sources.source import WEIGHT_KEY, Source
 from streamlda.sources.table_source import Input, Inputs, TableSource
@@ -110,7 +113,7 @@ def read(
             return _array_source(array, choices, storage_options)
     keys, aside = hive_keys(files)
     members = [
-        Input(_table(file, kind, options), kind != "text", own)
+        Input(_table(file, kind, options), kind != "text", own, file.location)
         for file, kind, own in zip(files, formats, keys, strict=True)
     ]
     return TableSource(Inputs(members, aside), choices, options)
@@ -177,7 +180,9 @@ def _array_source(
         if not isinstance(array, ZarrArray | NpyArray | None):
             raise InputError(f"{printable(path)}: expected an array, found a Zarr group.")
         others.append(array)
-    return _side_by_side(X, *others, name=X.location.name)
+    y, weights, groups = others
+    receipt = partial(store_receipt if isinstance(X, ZarrArray) else file_receipt, X.location)
+    return replace(_side_by_side(X, y, weights, groups), name=X.location.name, receipt=receipt)
 
 
 def as_source(X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Source:
@@ -225,7 +230,7 @@ def _joined_dask_columns(frame: Any, *others: Any) -> tuple[Any, ...]:
     return frame, *names
 
 
-def _side_by_side(X: Any, y: Any, weights: Any, groups: Any, name: str = "X") -> Source:
+def _side_by_side(X: Any, y: Any, weights: Any, groups: Any) -> ArraySource:
     X = _matrix(X)
     if isinstance(X, pa.Table) and X.schema.metadata:
         if WEIGHT_KEY in X.schema.metadata and WEIGHT_KEY.decode() in X.column_names:
@@ -234,13 +239,11 @@ def _side_by_side(X: Any, y: Any, weights: Any, groups: Any, name: str = "X") ->
         X = X.drop_columns([c for c in index_columns(X.schema) if c in X.column_names])
     if len(X.shape) != 2:
         raise InputError(
-            f"{name} must be 2-D, rows by features, but its shape is {X.shape}. Reshape your data "
+            f"X must be 2-D, rows by features, but its shape is {X.shape}. Reshape your data "
             "with X.reshape(-1, 1) for one feature or X.reshape(1, -1) for one row."
         )
     if X.shape[1] == 0:
-        raise InputError(
-            f"{name} has 0 feature(s) (shape={X.shape}) while a minimum of 1 is required."
-        )
+        raise InputError(f"X has 0 feature(s) (shape={X.shape}) while a minimum of 1 is required.")
     if np.isscalar(weights) and not isinstance(weights, str):
         weights = np.full(X.shape[0], weights)
     y, weights, groups = (
@@ -252,7 +255,7 @@ def _side_by_side(X: Any, y: Any, weights: Any, groups: Any, name: str = "X") ->
     if is_dask_array(X):
         return DaskArraySource(X, y, weights, groups)
     y, weights, groups = (v.compute() if is_dask_array(v) else v for v in (y, weights, groups))
-    return ArraySource(X, y, weights, groups, name)
+    return ArraySource(X, y, weights, groups)
 
 
 def _stored(values: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -86,6 +86,10 @@ class Source(ABC):
     def signature(self) -> dict[str, Any]:
         """Return what must be unchanged for a checkpoint to be resumed, by name."""
 
+    def reading(self) -> dict[str, Any]:
+        """Return the options of `read` that made this source, for a model to remember."""
+        return {}
+
     def lazy_partitions(self, plan: Plan) -> list[Any] | None:
         """Return a Dask collection's partitions as delayed objects, or None for other sources."""
         return None
@@ -152,7 +156,9 @@ class MappedPartition:
         return self.inner.size
 
     def batches(self) -> Iterator[Batch]:
-        return map(self.change, self.inner.batches())
+        for batch in self.inner.batches():
+            changed = self.change(batch) if len(batch) or not batch.receipts else batch
+            yield replace(changed, receipts=batch.receipts) if batch.receipts else changed
 
 
 @dataclass(frozen=True, repr=False)
@@ -200,6 +206,10 @@ class MappedSource(Source):
     def lazy_partitions(self, plan: Plan) -> list[Any] | None:
         parts = self.inner.lazy_partitions(self._narrowed(plan))
         return None if parts is None else wrap_lazily(parts, MappedPartition, self.change)
+
+    def reading(self) -> dict[str, Any]:
+        split = {"split": asdict(self.change)} if isinstance(self.change, Holdout) else {}
+        return self.inner.reading() | split
 
     def signature(self) -> dict[str, Any]:
         inner = self.inner.signature()

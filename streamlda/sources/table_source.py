@@ -1,5 +1,6 @@
 """A source made of tables: it settles their columns, and turns their chunks into batches."""
 
+import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -13,9 +14,13 @@ from streamlda.errors import InputError, quoted
 from streamlda.features.batch import Batch
 from streamlda.features.columns import as_numbers, is_text, whole
 from streamlda.features.names import match_names
+from streamlda.features.receipt import Receipt
 from streamlda.features.targets import check_weights, code_labels, missing_labels
 from streamlda.sources.arrays import content_signature
 from streamlda.sources.conditions import Condition
+from streamlda.sources.frames import HeldPart
+from streamlda.sources.location import Location
+from streamlda.sources.receipts import ReceiptPart, file_receipt, store_receipt
 from streamlda.sources.selection import Choices, Selection, Settled, select, settle
 from streamlda.sources.source import ZONE_KEY, Partition, Source, Use, computed, wrap_lazily
 from streamlda.sources.tables import FILTERED, Chunk, Plan, Request, Table, TablePart, TextOptions
@@ -40,6 +45,17 @@ class Input:
     table: Table
     typed: bool = True
     keys: Mapping[str, pa.Scalar] = field(default_factory=dict)
+    location: Location | None = None
+
+    @property
+    def key_text(self) -> str:
+        return "/".join(f"{name}={key}" for name, key in self.keys.items())
+
+    def receipt(self) -> Receipt:
+        """Return the receipt of a typed file or a Zarr group."""
+        assert self.location is not None
+        make = store_receipt if hasattr(self.table, "arrays") else file_receipt
+        return replace(make(self.location), keys=self.key_text)
 
     def schema(self) -> pa.Schema:
         schema = self.table.schema()
@@ -64,6 +80,7 @@ class Piece:
     keys: Mapping[str, pa.Scalar] = field(default_factory=dict)
     typed: bool = True
     salt: int = 0
+    key_text: str = ""
 
 
 @dataclass(frozen=True)
@@ -78,7 +95,11 @@ class TablePartition:
     def batches(self) -> Iterator[Batch]:
         for piece in self.pieces:
             for chunk in piece.part.chunks():
-                yield self._batch(chunk, piece)
+                if chunk.receipt is None:
+                    yield self._batch(chunk, piece)
+                else:
+                    receipts = (replace(chunk.receipt, keys=piece.key_text),)
+                    yield Batch(chunk.table, skipped=chunk.skipped, receipts=receipts)
 
     def _batch(self, chunk: Chunk, piece: Piece) -> Batch:
         selection, table = self.selection, chunk.table
@@ -203,6 +224,21 @@ class TableSource(Source):
     def selection(self) -> Selection:
         return select(self.choices, self.inputs.settled, self.use, self.name)
 
+    def with_members(self, members: Sequence[Input]) -> "TableSource":
+        """Return a source of other tables, with the column types that are settled for this one."""
+        inputs = Inputs(members)
+        inputs.settled = self.inputs.settled
+        return replace(self, inputs=inputs)
+
+    def keeping_text(self) -> "TableSource":
+        """Return the source with the kept columns of text files just as they are written."""
+        return replace(self, choices=replace(self.choices, keep_as_written=True))
+
+    def reading(self) -> dict[str, Any]:
+        given = asdict(self.choices) | asdict(self.text_options)
+        plain = asdict(Choices()) | asdict(TextOptions())
+        return json.loads(json.dumps({k: v for k, v in given.items() if v != plain[k]}))
+
     def prepared(self, use: Use) -> Source:
         return replace(self, use=use)
 
@@ -216,7 +252,8 @@ class TableSource(Source):
             # Something must be read to know how many rows there are.
             types = {member.table.schema().names[0]: pa.string()}
         label = selection.label if isinstance(selection.label, str) else None
-        return Request(types, plan, label, selection.where, selection.timezone), keys
+        receipt = plan.receipts and member.table.rereadable
+        return Request(types, plan, label, selection.where, selection.timezone, receipt), keys
 
     def _pieces(self, plan: Plan) -> Iterator[Piece]:
         members = self.inputs.members
@@ -226,7 +263,9 @@ class TableSource(Source):
                 member.salt() if plan.hashes and len(members) > 1 and not self.choices.group else 0
             )
             for part in member.table.parts(request):
-                yield Piece(part, keys, member.typed, salt)
+                yield Piece(part, keys, member.typed, salt, member.key_text)
+            if request.receipt and member.typed and member.location is not None:
+                yield Piece(ReceiptPart(member.receipt()), key_text=member.key_text)
 
     def partitions(self, plan: Plan) -> Iterator[Partition]:
         if (lazy := self.lazy_partitions(plan)) is not None:
@@ -234,17 +273,16 @@ class TableSource(Source):
             return
         bundle: list[Piece] = []
         size, many = 0, len(self.inputs.members) > 2 * plan.workers and not plan.one_batch
+        is_full = False
         for piece in self._pieces(plan):
-            bundle.append(piece)
-            size += piece.part.size
-            if (
-                not many
-                or size >= BUNDLE_BYTES
-                or len(bundle) >= BUNDLE_PARTS
-                or hasattr(piece.part, "frame")
-            ):
+            # A receipt stays with the rows before it, so that a checkpoint has both or neither.
+            if is_full and not isinstance(piece.part, ReceiptPart):
                 yield TablePartition(bundle, self.selection)
                 bundle, size = [], 0
+            bundle.append(piece)
+            size += piece.part.size
+            is_full = not many or size >= BUNDLE_BYTES or len(bundle) >= BUNDLE_PARTS
+            is_full = is_full or any(isinstance(held.part, HeldPart) for held in bundle[-2:])
         if bundle:
             yield TablePartition(bundle, self.selection)
 
@@ -259,7 +297,7 @@ class TableSource(Source):
         ]
 
     def signature(self) -> dict[str, Any]:
-        files = {f"input {quoted(m.table.name)}": _state(m.table) for m in self.inputs.members}
+        files = {f"input {quoted(m.table.name)}": _state(m) for m in self.inputs.members}
         order = zlib.crc32(repr(list(files)).encode())
         return files | {"list of inputs": order} | asdict(self.choices) | asdict(self.text_options)
 
@@ -268,9 +306,8 @@ def _lazy_partition(part: TablePart, selection: Selection, salt: int) -> TablePa
     return TablePartition([Piece(part, salt=salt)], selection)
 
 
-def _state(table: Any) -> Any:
-    if hasattr(table, "arrays"):
-        return [array.signature() for array in table.arrays.values()]
-    if hasattr(table, "frame"):
-        return content_signature(table.frame)
-    return [table.location.size, table.location.stamp]
+def _state(member: Input) -> Any:
+    if member.location is None:
+        return content_signature(getattr(member.table, "frame", None))
+    stamp = member.receipt().stamp if hasattr(member.table, "arrays") else member.location.stamp
+    return [member.location.size, stamp, getattr(member.table, "offset", 0)]

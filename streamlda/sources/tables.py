@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import pyarrow as pa
 
 from streamlda.features.place import Place
+from streamlda.features.receipt import Receipt
 
 if TYPE_CHECKING:
     from streamlda.sources.conditions import Condition
@@ -40,6 +41,7 @@ class Plan:
     one_batch : each partition's results are held whole, so keep it to about one batch.
     views : the work on a batch of an array in memory copies little, so it may be longer.
     hashes : the pass calls `Batch.hashes`, so rows of different files must be told apart.
+    receipts : each file is followed by a batch of no rows and no labels that holds its receipt.
     """
 
     batch_bytes: int = 16 << 20
@@ -49,6 +51,7 @@ class Plan:
     one_batch: bool = False
     views: bool = False
     hashes: bool = False
+    receipts: bool = False
 
     def widened(self, columns: int, outputs: int) -> "Plan":
         """Return the plan for rows of `columns` numbers that each give rise to `outputs` more."""
@@ -67,6 +70,7 @@ class Request:
     label : the column of `types` that holds the classes.
     where : a filter that the caller applies. A format may use it to skip rows unread.
     timezone : the zone that times written with an offset are moved to.
+    receipt : a text file ends its parts with a `ReceiptPart`, as only it knows what was read.
     """
 
     types: Mapping[str, pa.DataType]
@@ -74,6 +78,7 @@ class Request:
     label: str | None = None
     where: "Condition | None" = None
     timezone: str | None = None
+    receipt: bool = False
 
     def empty_table(self) -> pa.Table:
         return pa.schema(self.types.items()).empty_table()
@@ -88,6 +93,7 @@ class Chunk:
     skipped: Mapping[str, int] = field(default_factory=dict)
     # The last row's label, if the file ends in it with no line end, so it may have been cut short.
     cut_label: str | None = None
+    receipt: Receipt | None = None
 
 
 class TablePart(Protocol):
@@ -98,6 +104,19 @@ class TablePart(Protocol):
         """This piece's share of the table's `size`."""
 
     def chunks(self) -> Iterator[Chunk]: ...
+
+
+@dataclass(frozen=True)
+class WholePart:
+    """A table that can be read only from its start, sent to one worker."""
+
+    table: "Table"
+    request: Request
+    size: int
+
+    def chunks(self) -> Iterator[Chunk]:
+        request = replace(self.request, plan=replace(self.request.plan, portable=False))
+        return (chunk for part in self.table.parts(request) for chunk in part.chunks())
 
 
 class Table(Protocol):

@@ -1,7 +1,6 @@
 """Zarr arrays and groups."""
 
 import math
-import os
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from streamlda.features.place import Place
 from streamlda.sources.frames import HeldPart
 from streamlda.sources.location import Location
 from streamlda.sources.ranges import Sequential, as_column, row_ranges
+from streamlda.sources.receipts import store_receipt
 from streamlda.sources.tables import Chunk, Request, TablePart
 
 
@@ -26,7 +26,7 @@ class ZarrArray:
 
     def __init__(self, array: Any, location: Location | None = None) -> None:
         self.array = array
-        self.location = location or Location(str(array.store_path), 0)
+        self.location = location or _location_of(array)
         self.shape: tuple[int, ...] = array.shape
         self.chunks: tuple[int, ...] = array.chunks
         attributes = array.attrs.asdict()
@@ -63,12 +63,18 @@ class ZarrArray:
             )
 
     def signature(self) -> Any:
-        location = self.location
-        if storage.is_url(location.path) and storage.local_path(location.path) is None:
-            return [location.name, self.shape, self.array.nbytes_stored()]
-        walk = os.walk(storage.local_path(location.path) or "")
-        files = [os.stat(os.path.join(at, name)) for at, _, names in walk for name in names]
-        return [location.name, self.shape, len(files), sum(file.st_mtime_ns for file in files)]
+        if not (hasattr(self.array.store, "root") or hasattr(self.array.store, "fs")):
+            return None
+        return [self.location.name, store_receipt(self.location).stamp]
+
+
+def _location_of(array: Any) -> Location:
+    files = getattr(array.store, "fs", None)
+    if files is None:
+        return Location(str(array.store_path).removeprefix("file://"), 0)
+    url = files.unstrip_protocol(f"{array.store.path}/{array.path}".rstrip("/"))
+    options = {k: v for k, v in files.storage_options.items() if k != "asynchronous"}
+    return Location(url, 0, options)
 
 
 def _column_type(dtype: np.dtype, shape: tuple[int, ...]) -> pa.DataType:

@@ -2,25 +2,29 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from streamlda.errors import InputError
 from streamlda.features.receipt import Receipt
 from streamlda.sources.location import Location
 from streamlda.sources.receipts import short_hash, whereabouts
+from streamlda.sources.tables import NOTE
 from streamlda.sources.text.blocks import Block, Position
+from streamlda.sources.text.parts import Reader
 from streamlda.sources.text.streams import Readable, Replay
+from streamlda.stats.labels import plain_spelling
 
 HEAD_BYTES, _STEP = 4096, 1 << 20
 
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
-def opening_receipt(location: Location, text: Readable, start: Position) -> tuple[Receipt, bytes]:
-    """Return the receipt for a file read up to its first row, and the bytes taken from `text`."""
+def opening_receipt(location: Location, text: Readable, start: Position) -> Receipt:
+    """Return the receipt for a file read up to its first row."""
     taken = text.read(start.offset + HEAD_BYTES)
     end = _LINE_END.search(taken, start.offset)
-    receipt = Receipt(
+    return Receipt(
         *whereabouts(location),
         length=start.offset,
         digest=str(zlib.crc32(taken[: start.offset])),
@@ -28,7 +32,6 @@ def opening_receipt(location: Location, text: Readable, start: Position) -> tupl
         head=short_hash(taken) if len(taken) == start.offset + HEAD_BYTES else "",
         line=start.line,
     )
-    return receipt, taken
 
 
 class Follower:
@@ -56,38 +59,64 @@ def unended_length(block: Block) -> int:
     return len(data) - max(data.rfind(b"\n"), data.rfind(b"\r")) - 1
 
 
-def longest_known_start(
-    opening: Receipt, taken: bytes, rest: Readable, candidates: Sequence[Receipt]
-) -> tuple[Receipt, Receipt] | None:
-    """Return the longest earlier receipt that this text starts with, and the one to go on from.
+def known_starts(
+    opening: Receipt, text: Readable, candidates: Sequence[Receipt]
+) -> list[tuple[Receipt, Receipt]]:
+    """Return the receipts that `text` starts with, longest last, each with one to go on from.
 
-    Those differ after a last line with no line end. If the line turns out to have been whole, the
-    second skips its end. If it has gone on, the second is from before that line, and keeps its
-    `unended`, as what was read of the line must be taken back.
+    The two differ after a last line with no line end. If the line turns out to have been whole,
+    the second skips its end. If it has gone on, the second is from before that line.
     """
-    text, found = Replay(taken, rest), None
-    marks = {0: 0}
+    marks: dict[int, tuple[int, bytes]] = {}
     offset = checksum = 0
-    following = {}
-    stops = {at for c in candidates for at in (c.length - c.unended, c.length)}
-    for stop in sorted(stops):
-        while offset < stop and (data := text.read(min(_STEP, stop - offset))):
+    ahead = b""
+    for stop in sorted({at for c in candidates for at in (c.length - c.unended, c.length)}):
+        rest = Replay(ahead, text)
+        while offset < stop and (data := rest.read(min(_STEP, stop - offset))):
             offset, checksum = offset + len(data), zlib.crc32(data, checksum)
-        if offset == stop:
-            marks[stop], following[stop] = checksum, text.read(2)
-            text = Replay(following[stop], text)
+        if offset < stop:
+            break
+        ahead = rest.read(2)
+        marks[stop] = checksum, ahead
+    found = []
     for known in sorted(candidates, key=lambda receipt: receipt.length):
-        found = known if str(marks.get(known.length)) == known.digest else found
-    if found is None:
-        return None
-    resumed = replace(opening, length=found.length, digest=found.digest, line=found.line)
-    after = following[found.length]
-    if not found.unended or not after:
-        return found, replace(resumed, unended=found.unended)
-    if end := _LINE_END.match(after):
-        digest = str(zlib.crc32(end[0], int(found.digest)))
-        return found, replace(resumed, length=found.length + end.end(), digest=digest)
-    start = found.length - found.unended
-    return found, replace(
-        resumed, length=start, digest=str(marks[start]), line=found.line - 1, unended=found.unended
-    )
+        checksum, after = marks.get(known.length, (-1, b""))
+        if str(checksum) != known.digest:
+            continue
+        length, line = known.length, known.line
+        if known.unended and (end := _LINE_END.match(after)):
+            length, checksum = length + end.end(), zlib.crc32(end[0], checksum)
+        elif known.unended and after:
+            length, line = length - known.unended, line - 1
+            checksum = marks[length][0]
+        unended = 0 if after else known.unended
+        resumed = replace(opening, length=length, digest=str(checksum), line=line, unended=unended)
+        found.append((known, resumed))
+    return found
+
+
+def finished_lines(
+    blocks: Iterable[Block], reader: Reader, labels: Collection[str], notes: dict[str, int]
+) -> Iterator[Block]:
+    """Leave a last line that is plainly still being written for the next update."""
+    for block in blocks:
+        if block.terminated or _may_be_whole(block, reader, labels):
+            yield block
+            continue
+        where = f"{reader.location.name}, line {block.stop.line - 1}"
+        notes[f"{NOTE}{where}: this last line is unfinished, and waits for the next update."] = 1
+        if length := block.data.size - unended_length(block):
+            yield replace(block, data=block.data.slice(0, length), n_lines=block.n_lines - 1)
+
+
+def _may_be_whole(block: Block, reader: Reader, labels: Collection[str]) -> bool:
+    try:
+        chunk = reader.parse(block)
+    except InputError:
+        return False
+    lines = chunk.place.positions(len(chunk.table)) + chunk.place.base
+    if block.simple and block.stop.line - 1 not in lines[-1:]:
+        return False
+    if chunk.cut_label is None or plain_spelling(chunk.cut_label) in labels:
+        return True
+    return chunk.table[reader.parser.request.label].to_pylist().count(chunk.cut_label) > 1

@@ -1,17 +1,24 @@
 """A CSV, TSV or JSON Lines file as a table."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+import copy
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from typing import Self
 
 import pyarrow as pa
 
 from streamlda.errors import InputError, quoted
+from streamlda.features.receipt import Receipt
 from streamlda.sources.location import Location
-from streamlda.sources.tables import Request, Table, TablePart, TextOptions
+from streamlda.sources.receipts import ReceiptPart
+from streamlda.sources.tables import Request, Table, TablePart, TextOptions, WholePart
+from streamlda.sources.text.blocks import Block, Position, cut_blocks
+from streamlda.sources.text.growth import Follower, finished_lines, known_starts, opening_receipt
 from streamlda.sources.text.head import Head, read_head
 from streamlda.sources.text.parts import BlockPart, RangePart, Reader
-from streamlda.sources.text.streams import Readable, Replay, decoding, open_stream
+from streamlda.sources.text.streams import Readable, Replay, Stream, decoding, open_stream
 
 _BATCHES_IN_A_RANGE = 4
 _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t"}
@@ -84,34 +91,86 @@ class _Text:
 class TextFile(_Text):
     """A file that can be opened again. Between passes it holds no data and no handle."""
 
+    # For an update: what has been read already, the classes known, and where to stop.
+    _read: Receipt | None = None
+    _labels: Collection[str] = ()
+    _stop: int | None = None
+
+    @property
+    def offset(self) -> int:
+        return 0 if self._read is None else self._read.length
+
+    def _opened(self) -> AbstractContextManager[Stream]:
+        return open_stream(self._location, self._options.encoding)
+
     def _read_head(self) -> Head:
-        with open_stream(self._location, self._options.encoding) as stream:
+        with self._opened() as stream:
             return read_head(stream.text, self.name, self._options)[0]
 
+    def following(
+        self, read: Receipt, labels: Collection[str] = (), stop: int | None = None
+    ) -> Self:
+        """Return the table of the rows that come after `read`, up to the offset `stop`."""
+        rest = copy.copy(self)
+        rest._read, rest._labels, rest._stop = read, labels, stop
+        return rest
+
+    def opening_receipt(self) -> Receipt | None:
+        """Return the receipt for everything above the first row, or None for an empty file."""
+        head = self._known_head()
+        with self._opened() as stream, decoding(self._location, self._options.encoding):
+            return opening_receipt(self._location, stream.text, head.start) if head.format else None
+
+    def whole_receipt(self, opening: Receipt) -> Receipt:
+        with self._opened() as stream, decoding(self._location, self._options.encoding):
+            follower = Follower(replace(opening, length=0, digest="0"))
+            deque(follower.follow(cut_blocks(stream.text, self.name, Position(), 1 << 20, None)), 0)
+        return follower.receipt
+
+    def known_starts(
+        self, opening: Receipt, receipts: Sequence[Receipt]
+    ) -> list[tuple[Receipt, Receipt]]:
+        with self._opened() as stream, decoding(self._location, self._options.encoding):
+            return known_starts(opening, stream.text, receipts)
+
     def parts(self, request: Request) -> Iterator[TablePart]:
-        reader = self._reader(request)
+        reader, read = self._reader(request), self._read
         if reader is None:
             return
-        with open_stream(self._location, self._options.encoding) as stream:
+        start = reader.start if read is None else Position(read.length, read.line)
+        if self._stop is not None:
+            yield RangePart(reader, start, self._stop, 0)
+            return
+        notes: dict[str, int] = {}
+        with self._opened() as stream:
             if request.plan.portable and not stream.verbatim:
-                yield RangePart(reader, reader.start, None, self.size or 0)
+                yield WholePart(self, request, self.size or 0)
                 return
-            reader.advance(stream, reader.start.offset)
+            reader.advance(stream, start.offset)
+            blocks = reader.blocks(stream.text, start)
+            if read is not None:
+                blocks = finished_lines(blocks, reader, self._labels, notes)
+            opening = (read or self.opening_receipt()) if request.receipt else None
+            follower = opening and Follower(opening)
+            blocks = follower.follow(blocks) if follower else blocks
             if request.plan.portable:
-                yield from _ranges(reader, stream.text, request)
-                return
-            done = 0
-            for block in reader.blocks(stream.text, reader.start):
-                reached = block.stop.offset if stream.verbatim else stream.stored.tell()
-                yield BlockPart(reader, block, reached - done)
-                done = reached
+                yield from _ranges(reader, blocks, start, request)
+            else:
+                done = 0
+                for block in blocks:
+                    reached = block.stop.offset if stream.verbatim else stream.stored.tell()
+                    yield BlockPart(reader, block, reached - done)
+                    done = reached
+        if follower and follower.receipt.length > reader.start.offset:
+            yield ReceiptPart(follower.receipt, notes)
 
 
-def _ranges(reader: Reader, text: Readable, request: Request) -> Iterator[RangePart]:
+def _ranges(
+    reader: Reader, blocks: Iterable[Block], start: Position, request: Request
+) -> Iterator[RangePart]:
     """Yield byte ranges. Only a scan can tell where records end and which lines they are on."""
-    start = stop = reader.start
-    done = 0
-    for block in reader.blocks(text, start):
+    stop, done = start, 0
+    for block in blocks:
         stop = block.stop
         if stop.offset - start.offset >= _BATCHES_IN_A_RANGE * request.plan.batch_bytes:
             yield RangePart(reader, start, stop.offset, stop.offset - done)

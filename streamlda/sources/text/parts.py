@@ -65,20 +65,18 @@ class BlockPart:
 
 @dataclass(frozen=True)
 class RangePart:
-    """Records that the worker reads itself, from `start` to the offset `stop` or the end."""
+    """Records that the worker reads itself, from `start` to the offset `stop`."""
 
     reader: Reader
     start: Position
-    stop: int | None
+    stop: int
     size: int
 
     def chunks(self) -> Iterator[Chunk]:
         reader = self.reader
         with open_stream(reader.location, reader.encoding) as stream:
             reader.advance(stream, self.start.offset)
-            text = stream.text
-            if self.stop is not None:
-                text = _Range(text, self.stop - self.start.offset, reader.location.name)
+            text = _Range(stream.text, self.stop - self.start.offset, reader.location.name)
             yield from map(reader.parse, reader.blocks(text, self.start))
 
 

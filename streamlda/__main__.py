@@ -1,0 +1,5 @@
+import sys
+
+from streamlda.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,171 @@
+"""The commands and their options. It imports no numerical library, so `--help` is instant."""
+
+from argparse import ArgumentParser, BooleanOptionalAction
+from typing import Any, NoReturn
+
+import streamlda
+from streamlda.cli import values
+
+MODELS = {
+    "lda": "LDA",
+    "qda": "QDA",
+    "sparse": "SparseLDA",
+    "kernel": "KernelLDA",
+    "hierarchical": "HierarchicalLDA",
+}
+
+Options = dict[str, dict[str, Any]]
+
+
+def _option(metavar: str | None, text: str, kind: Any = None, **more: Any) -> dict[str, Any]:
+    return {"metavar": metavar, "help": text, "type": kind, **more}
+
+
+def _columns(text: str) -> dict[str, Any]:
+    return _option("A,B", text, values.names, action="extend")
+
+
+# Each table's keys are the parameters of the Python call that its flags stand for.
+ROWS: Options = {
+    "label": _option("COLUMN", "the column of classes, or a comparison such as 'delay > 15'"),
+    "weight": _option("COLUMN", "the column of sample weights"),
+    "group": _option("COLUMN", "a column whose rows stay together in a holdout or a fold"),
+}
+COLUMNS: Options = {
+    "columns": _columns("the columns to use (default: all others)"),
+    "exclude": _columns("columns to leave out"),
+}
+FILES: Options = {
+    "where": _option("CONDITION", "use only these rows, such as 'month <= 9'"),
+    "names": _columns("the column names of files with no header"),
+    "encoding": _option("NAME", "of text files (default: utf-8)"),
+    "delimiter": _option("CHAR", "of text files (default: detected)"),
+    "decimal": _option("CHAR", "the decimal mark, . or , (default: detected)"),
+    "date_order": _option(None, "for dates such as 01/02/2024", choices=["dmy", "mdy"]),
+    "on_bad_rows": _option(None, "stop (default), or skip and count", choices=["error", "skip"]),
+}
+FEATURES: Options = {
+    "categorical": _columns("numeric codes to treat as categories"),
+    "hashed": _option("A,B:N", "columns to hash into 256 or N buckets", values.buckets),
+    "log": _columns("columns to pass through a signed log1p"),
+    "clip": _option("LOW,HIGH", "limit numbers at these quantiles", values.quantiles),
+    "missing": _option(
+        None, "for missing numbers (default: flag)", choices=["flag", "drop", "error"]
+    ),
+    "timezone": _option("ZONE", "for hour and weekday (default: as written)"),
+    "max_categories": _option("N", "leave out columns with more levels (default: 256)", int),
+}
+ESTIMATOR: Options = {
+    "n_components": _option("N", "the directions that transform gives", int),
+    "shrinkage": _option("AMOUNT", "0 to 1, auto, oas or ledoit-wolf", values.number_or_word),
+    "shrinkage_target": _option(None, "default: diagonal", choices=["diagonal", "identity"]),
+    "ridge": _option("AMOUNT", "added to each variance", float),
+    "priors": _option("PRIORS", "uniform, 0.3,0.7 or ok=0.3,slow=0.7", values.by_class),
+    "prior_smoothing": _option("COUNT", "added to each class's count", float),
+    "class_weight": _option("WEIGHTS", "balanced, sqrt or ok=1,slow=5", values.by_class),
+    "costs": _option("MATRIX", "true classes by predicted ones, such as '0,1;5,0'", values.matrix),
+    "ddof": _option(None, "0 as scikit-learn (default), 1 as R", int, choices=[0, 1]),
+    "covariance": _option(None, "default: full", choices=["full", "diagonal"]),
+    "n_pca": _option("N", "principal components, or a share of variance", values.number_or_word),
+    "reduced_rank": _option("N", "classify along this many directions", int),
+    "pooling": _option("AMOUNT", "qda: 0 is pure QDA, 1 is LDA", float),
+    "alpha": _option("AMOUNT", "sparse: the L1 penalty", float),
+    "max_features": _option("N", "sparse: the most features to keep", int),
+    "kernel": _option("NAME", "kernel: rbf (default) or poly"),
+    "gamma": _option("VALUE", "kernel: its scale", values.number_or_word),
+    "degree": _option("N", "kernel: the polynomial's degree", int),
+    "n_basis": _option("N", "kernel: the size of the basis", int),
+    "random_state": _option("SEED", "kernel: the seed of the basis", int),
+    "blocks": _option("'A,B;C,D'", "hierarchical: the blocks of columns", values.blocks),
+}
+RUNNING: Options = {
+    "jobs": _option("N", "threads (default: every core)", int),
+    "memory": _option("SIZE", "a bound on the whole process, such as 1GB"),
+    "scheduler": _option("ADDRESS", "read on the workers of this Dask scheduler"),
+    "progress": {"action": BooleanOptionalAction, "help": "show a bar (default: on a terminal)"},
+}
+HOLDOUT = _option("SHARE", "use only the rows that fit --holdout SHARE left out", float)
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}. See {self.prog} --help.\n")
+
+
+def _add(parser: ArgumentParser, title: str, options: Options) -> None:
+    group = parser.add_argument_group(title)
+    for name, settings in options.items():
+        group.add_argument(f"--{name.replace('_', '-')}", **settings)
+
+
+def build_parser() -> ArgumentParser:
+    parser = _Parser(prog="streamlda", description=streamlda.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"streamlda {streamlda.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, inputs: str | None, output: str | None) -> ArgumentParser:
+        sub = commands.add_parser(
+            name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False
+        )
+        if name not in ("fit", "merge"):
+            sub.add_argument("model", metavar="MODEL", help="a saved model")
+        if inputs:
+            what = "models" if name == "merge" else "files, folders, globs, URLs, or - for stdin"
+            sub.add_argument(
+                "inputs", nargs=inputs, metavar="MODEL" if name == "merge" else "INPUT", help=what
+            )
+        if output:
+            sub.add_argument("-o", "--output", required=True, metavar="FILE", help=output)
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        storage = _option("JSON", "passed to fsspec for URLs", values.json_object)
+        sub.add_argument("--storage-options", **storage)
+        return sub
+
+    fit = command("fit", "fit a model in one pass", "+", "the model to write (.npz)")
+    _add(fit, "rows and columns", ROWS | COLUMNS | FILES)
+    _add(fit, "features", FEATURES)
+    _add(fit, "model", {"model": _option(None, "default: lda", choices=list(MODELS))} | ESTIMATOR)
+    quality: Options = {
+        "holdout": _option("SHARE", "leave out this share of the rows, and test on it", float),
+        "tune": {"action": "store_true", "help": "choose the regularisation by cross-validation"},
+        "folds": _option("N", "for --tune (default: 5)", values.number_or_word),
+        "report": _option("FILE", "write an HTML report"),
+    }
+    _add(fit, "quality", quality)
+    long_jobs: Options = {
+        "checkpoint": _option("FILE", "save progress here; the same command resumes"),
+        "update": {"action": "store_true", "help": "add only what the model has not seen"},
+        "like": _option("MODEL", "take its options, clip limits and basis, so that the two merge"),
+    }
+    _add(fit, "running", RUNNING | long_jobs)
+
+    table = "a .parquet, .csv, .tsv, .csv.gz or .zarr output, or - for CSV on stdout"
+    keep = {"keep": _columns("input columns to copy to the output")}
+    decisions = {name: ESTIMATOR[name] for name in ("priors", "costs")}
+    predict = command("predict", "write each row's predicted class", "+", table)
+    answers: Options = {
+        "proba": {"action": "store_true", "help": "add a column proba_<class> for each class"},
+        "threshold": _option("P", "of two classes, choose the second from this probability", float),
+    }
+    _add(predict, "output", answers | keep | decisions)
+    transform = command("transform", "write each row's discriminant coordinates", "+", table)
+    _add(transform, "output", keep)
+    evaluate = command("evaluate", "measure a model on labelled rows", "+", None)
+    report = command("report", "write an HTML report", "*", "the report to write (.html)")
+    for sub in (evaluate, report):
+        _add(sub, "labels (default: as the model was fitted)", ROWS | {"holdout": HOLDOUT})
+        _add(sub, "decisions", decisions)
+    for sub in (predict, transform):
+        _add(sub, "columns, for a model fitted on an array with no names", COLUMNS)
+    for sub in (predict, transform, evaluate, report):
+        _add(sub, "input", FILES)
+        _add(sub, "running", RUNNING)
+    command("merge", "combine models fitted on different rows", "+", "the model to write (.npz)")
+    command("show", "describe a saved model", None, None)
+    return parser
+
+
+def given(arguments: Any, *tables: Options) -> dict[str, Any]:
+    """Return the options of these tables that the user set."""
+    found = {name: getattr(arguments, name, None) for table in tables for name in table}
+    return {name: value for name, value in found.items() if value is not None}

@@ -1,0 +1,69 @@
+"""What the commands share: the cluster, the saved model, and printing."""
+
+import json
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from streamlda import storage
+from streamlda.cli.arguments import ESTIMATOR, given
+from streamlda.engine.class_stats import ClassStats
+from streamlda.errors import InputError
+from streamlda.models.loading import load
+
+CONNECT_SECONDS = 10
+
+
+@contextmanager
+def running(arguments: Namespace) -> Iterator[dict[str, Any]]:
+    """Yield the `memory`, `progress` and `client` options of a pass."""
+    progress = sys.stderr.isatty() if arguments.progress is None else arguments.progress
+    options = {"memory": arguments.memory, "progress": progress, "client": None}
+    if arguments.scheduler is None:
+        yield options
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError("--scheduler needs the `distributed` package. Install it.") from None
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    try:
+        client = Client(arguments.scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        name, cause = storage.safe_name(arguments.scheduler), storage.safe_cause(error, "")
+        raise InputError(f"No Dask scheduler answers at {name}: {cause}.") from None
+    with client:
+        yield options | {"client": client}
+
+
+def load_model(path: str, arguments: Namespace) -> Any:
+    """Return a saved model, with the priors, costs and threads of this command."""
+    model = load(path, arguments.storage_options)
+    if isinstance(model, ClassStats):
+        raise InputError(
+            f"{storage.safe_name(path)} holds statistics, not a model. "
+            "Make one in Python with LDA().fit_stats(...)."
+        )
+    return configured(model, given(arguments, ESTIMATOR) | {"n_jobs": arguments.jobs})
+
+
+def configured(model: Any, options: Mapping[str, Any]) -> Any:
+    if foreign := [name for name in options if name not in model.get_params(deep=False)]:
+        flag = foreign[0].replace("_", "-")
+        raise InputError(f"--{flag} is not an option of {type(model).__name__}. See --model.")
+    return model.set_params(**options)
+
+
+def announce(arguments: Namespace, closing: str = "", facts: Any = None, **results: Any) -> None:
+    """Print results as tables with a closing line, or as one JSON object with `facts`."""
+    found = {name: result for name, result in results.items() if result is not None}
+    if not arguments.json:
+        print("\n\n".join(filter(None, [*map(str, found.values()), closing])))
+        return
+    first, *others = found.items() or [(None, None)]
+    whole = {} if first[1] is None else first[1].to_json()
+    whole |= {name: result.to_json() for name, result in others} | (facts or {})
+    print(json.dumps(whole, indent=2))
