@@ -1,0 +1,195 @@
+"""`summary`: what a model was fitted on, what it found, and what deserves attention."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streamlda.analysis.advice import advice, has_cheap_box_m
+from streamlda.analysis.columns import column_table
+from streamlda.analysis.evaluation import Evaluation
+from streamlda.analysis.loadings import Coefficients
+from streamlda.analysis.scatter import as_class_stats
+from streamlda.analysis.significance import Canonical, anova, box_m, eigenvalue_columns
+from streamlda.analysis.tables import ROWS, Result, Section, label_texts, plain
+from streamlda.engine.class_stats import ClassStats
+from streamlda.errors import InputError
+from streamlda.models.base import Discriminant
+from streamlda.models.mapped import MappedDiscriminant
+from streamlda.models.notes import is_solvable
+from streamlda.solve.options import check_count
+from streamlda.stats.moments import WIDE
+
+# The most arithmetic that the multivariate tests may take: about a second's.
+_CHEAP = 2e10
+
+
+@dataclass(frozen=True, repr=False)
+class Summary(Result):
+    """Tables that describe a model. `summary["classes"]` is the one with that key.
+
+    The keys, in order, are data, classes, columns, regularisation, discriminants,
+    canonical_correlations, top_features, manova, box_m, those of an `Evaluation`, and advice.
+    A table that does not apply is absent.
+    """
+
+    tables: tuple[Section, ...]
+
+    @property
+    def advice(self) -> list[str]:
+        return [text for (text,) in self["advice"].rows] if "advice" in self else []
+
+    def sections(self) -> tuple[Section, ...]:
+        return self.tables
+
+    def to_json(self) -> dict[str, Any]:
+        """Return each table by its key, as its title, columns, rows, omitted count and note."""
+        return {table.key: plain(table) for table in self.tables}
+
+    def __iter__(self) -> Iterator[str]:
+        return (table.key for table in self.tables)
+
+    def __getitem__(self, key: str) -> Section:
+        return {table.key: table for table in self.tables}[key]
+
+
+def summary(
+    model: Discriminant | ClassStats,
+    evaluation: Evaluation | None = None,
+    *,
+    brief: bool = False,
+    limit: int | None = ROWS,
+) -> Summary:
+    """Describe a fitted model or statistics, reading no rows.
+
+    Parameters
+    ----------
+    evaluation : from `evaluate`, to add its tables and its advice.
+    brief : give only the data, classes, columns, quality and advice, which cost next to nothing.
+    limit : the most rows in a table, or None for all.
+    """
+    stats = as_class_stats(model)
+    check_count("limit", limit)
+    if not isinstance(evaluation, Evaluation | None):
+        raise InputError(f"evaluation must come from evaluate, not be {type(evaluation).__name__}.")
+    # A shard with one class has no solution, but can still say what it holds.
+    solved = model if isinstance(model, Discriminant) and is_solvable(stats) else None
+    tables, notes = [_data(model, stats)], []
+    if stats.n_rows:
+        tables += [_classes(stats, solved, limit), column_table(stats, solved, limit)]
+    if is_solvable(stats):
+        notes += advice(stats, solved)
+        if not brief:
+            tables += [] if solved is None else [_regularisation(solved)]
+            tables += _findings(stats, solved, limit)
+    if evaluation is not None:
+        left_out = ("advice", "thresholds") if brief else ("advice",)
+        tables += [table for table in evaluation.sections(limit) if table.key not in left_out]
+        # The evaluation shows what imbalance did, which says more than that it is there.
+        if any("--priors" in text for text in evaluation.advice):
+            notes = [text for text in notes if "--priors" not in text]
+        notes += evaluation.advice
+    tables.append(Section.of_paragraphs("Advice", notes))
+    return Summary(tuple(table for table in tables if table.rows))
+
+
+def _data(model: object, stats: ClassStats) -> Section:
+    skipped = dict(stats.tally.skipped)
+    held = skipped.pop("held out", None)
+    weight = float(stats.counts.sum()) if stats.n_rows else 0
+    facts = {
+        "model": type(model).__name__,
+        "rows used": stats.n_rows,
+        "total weight": None if weight == stats.n_rows else weight,
+        "rows held out": held,
+        **{f"skipped: {reason}": count for reason, count in skipped.items()},
+        "classes": len(stats.classes),
+        "basis features" if isinstance(model, MappedDiscriminant) else "features": stats.n_features,
+    }
+    note = "The model left out the rows that were held out, and learnt nothing from them."
+    return Section.of_facts("Data", facts, note if held else "")
+
+
+def _classes(stats: ClassStats, model: Discriminant | None, limit: int | None) -> Section:
+    rows, weights = stats.moments.rows, stats.counts
+    columns = {
+        "class": label_texts(stats.classes),
+        "rows": rows,
+        "weight": None if np.array_equal(rows, weights) else weights,
+        "share": weights / weights.sum(),
+        "prior": None if model is None else model.priors_,
+    }
+    if limit is None or len(rows) <= limit:
+        return Section.of("Classes", columns, limit)
+    note = f"The largest come first. The smallest has {rows.min():,} of the rows."
+    return Section.of("Classes", columns, limit, np.argsort(-weights, kind="stable"), note)
+
+
+def _regularisation(model: Discriminant) -> Section:
+    given, amount = model.get_params(deep=False), model.shrinkage_
+    method = "auto" if given.get("shrinkage") is None and amount else given.get("shrinkage")
+    facts = {
+        "shrinkage": amount,
+        "chosen by": method if isinstance(method, str) else None,
+        "shrinkage target": given.get("shrinkage_target") if amount else None,
+        "ridge": given.get("ridge") or None,
+        "covariance": "diagonal" if given.get("covariance") == "diagonal" else None,
+    }
+    if (pooling := getattr(model, "pooling_", None)) is not None:
+        facts["pooling" if np.ptp(pooling) == 0 else "largest pooling"] = pooling.max()
+    for name in ("n_pca", "reduced_rank", "alpha", "max_features", "kernel", "gamma", "n_basis"):
+        facts[name] = getattr(model, f"{name}_", given.get(name))
+    return Section.of_facts("Regularisation", facts | {"independent features": model.rank_})
+
+
+def _findings(stats: ClassStats, model: Discriminant | None, limit: int | None) -> list[Section]:
+    if isinstance(model, MappedDiscriminant):
+        # The features of a basis are not the user's, and were fitted to these same rows.
+        return [Section.of("Discriminants", eigenvalue_columns(model.eigenvalues_), limit)]
+    canonical, tables = _canonical(stats), []
+    own = getattr(model, "eigenvalues_", None)
+    tests = None if canonical is None else canonical.correlations()
+    # Regularisation and priors change a model's directions. The tests are of the textbook ones.
+    is_textbook = tests is not None and (own is None or _are_same(own, tests.eigenvalues))
+    if own is not None and not is_textbook:
+        tables.append(Section.of("Discriminants", eigenvalue_columns(own), limit))
+    if tests is not None:
+        title = "Discriminants" if is_textbook else "Canonical correlations"
+        tables += tests.sections(limit, title)
+    scalings = getattr(model, "scalings_", None)
+    if scalings is None and canonical is not None:
+        scalings = canonical.directions.scalings
+    each = anova(stats)
+    columns = {"feature": each.features, "F": each.F, "p": each.p}
+    if scalings is not None:
+        columns |= Coefficients.of(stats.statistics, scalings[:, :2]).columns()
+    order = each.order
+    if (support := getattr(model, "support_", None)) is not None:
+        order = order[np.argsort(~support[order], kind="stable")]
+    tables.append(Section.of("Top features", columns, limit, order))
+    if canonical is not None:
+        tables += canonical.manova().sections()
+    elif stats.keeps != "diagonal" and each.F.any():
+        note = "MANOVA is left out: the features are too many for the rows, or for a quick answer."
+        tables[-1] = replace(tables[-1], note=note)
+    if has_cheap_box_m(stats.moments):
+        with suppress(InputError):
+            tables += box_m(stats).sections()
+    return tables
+
+
+def _canonical(stats: ClassStats) -> Canonical | None:
+    """Return the textbook discriminants if they exist and are cheap."""
+    size, n_classes = stats.n_features, len(stats.classes)
+    if stats.keeps == "diagonal" or size >= WIDE or size**2 * (size + 4 * n_classes) > _CHEAP:
+        return None
+    try:
+        return Canonical.of(stats.moments)
+    except InputError:
+        return None
+
+
+def _are_same(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-6, atol=0)
