@@ -34,7 +34,7 @@ class Ledger:
                 also = "" if ours.name == theirs.name else f" (as {ours.name})"
                 raise InputError(
                     f"{theirs.name} is already in the statistics{also}, so its rows would count "
-                    "twice. Leave it out, or read only what is new with --update (update() in Python)."
+                    "twice. Leave it out, or read only what is new with --update."
                 )
 
     def without(self, other: "Ledger") -> "Ledger":

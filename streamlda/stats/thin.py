@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,13 @@ def with_thin(
         gram -= pull.T @ pull
         diagonal = squares[classes].sum(axis=0)
         np.fill_diagonal(gram, diagonal)
+        # A level that nearly every row has cancels to noise. Its products are minus the others'.
+        for low, high in pairwise(np.cumsum([thin.loose.shape[1], *thin.sizes])):
+            top = low + sums[classes, low:high].sum(axis=0).argmax()
+            cross[top] = gram[top] = gram[:, top] = 0
+            cross[top] = -cross[low:high].sum(axis=0)
+            gram[top] = gram[:, top] = -gram[low:high].sum(axis=0)
+            gram[top, top] = -gram[top, low:high].sum()
         constant = diagonal == 0
         cross[constant] = gram[constant] = gram[:, constant] = 0
         return np.block([[own, cross.T], [cross, gram]]) if len(own) else gram

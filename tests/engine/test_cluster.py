@@ -1,0 +1,98 @@
+import gzip
+import os
+import signal
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pyarrow.csv as csv
+import pyarrow.parquet as pq
+import pytest
+import zarr
+from distributed import Client, LocalCluster
+
+import streamlda as sl
+from streamlda.cli.main import main
+from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
+
+X, Y = blobs(60_000, 3, 3)
+EXPECTED = naive_statistics(X, Y)
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with (
+        LocalCluster(n_workers=2, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, table = tmp_path_factory.mktemp("cluster"), as_table(X, Y)
+    pq.write_table(table, folder / "t.parquet", row_group_size=2000)
+    csv.write_csv(table, folder / "t.csv")
+    (folder / "t.csv.gz").write_bytes(gzip.compress((folder / "t.csv").read_bytes(), 1))
+    table.to_pandas().to_json(folder / "t.jsonl", orient="records", lines=True, double_precision=15)
+    group = zarr.create_group(folder / "t.zarr")
+    group.create_array("X", data=X, chunks=(7000, 2))
+    group.create_array("label", data=Y, chunks=(9000,))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.csv", "t.csv.gz", "t.jsonl", "t.zarr"])
+def test_workers_read_every_format(client, folder, name):
+    here = os.getpid()
+
+    def elsewhere(batch):
+        assert os.getpid() != here
+        return batch
+
+    source = sl.read(folder / name, label="label")
+    stats = sl.accumulate(source.map(elsewhere), client=client, memory="229MB")
+    assert_same_statistics(stats, EXPECTED)
+    assert stats.ledger == sl.accumulate(source).ledger
+
+
+def test_arrays_on_a_cluster(client, folder):
+    stored = zarr.open_array(folder / "t.zarr/X", mode="r")
+    for features in (stored, da.from_zarr(stored)):
+        assert_same_statistics(sl.accumulate(features, Y, client=client), EXPECTED)
+
+
+def test_the_commands_use_a_scheduler(client, folder, tmp_path, capsys):
+    data, model, out = folder / "t.parquet", tmp_path / "m.npz", tmp_path / "p.parquet"
+    cluster = ["--scheduler", client.scheduler.address]
+    fit = ["fit", data, "--label", "label", "--holdout", "0.2", "--tune", "-o", model]
+    assert main([*map(str, fit), *cluster]) == 0
+    assert main([*map(str, ["predict", model, data, "-o", out]), *cluster]) == 0
+    train = sl.read(data, label="label").split(0.2)[0]
+    assert_same_statistics(sl.load(model).stats_, sl.accumulate(train))
+    np.testing.assert_array_equal(pd.read_parquet(out)["prediction"], sl.load(model).predict(X))
+
+
+def test_a_workers_error_arrives_as_it_is(client, folder, tmp_path):
+    (tmp_path / "bad.csv").write_text((folder / "t.csv").read_text() + "1,oops,3,0\n")
+    with pytest.raises(sl.InputError, match=r"bad\.csv, line 60002, column f1"):
+        sl.accumulate(sl.read(tmp_path / "bad.csv", label="label"), client=client, memory="229MB")
+
+
+def test_killing_a_worker_changes_nothing(client, folder, tmp_path):
+    marker = str(tmp_path / "killed")
+
+    def die_once(batch):
+        if batch.place.rows > 30_000 and not Path(marker).exists():
+            Path(marker).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return batch
+
+    source = sl.read(folder / "t.csv", label="label")
+    calm = sl.accumulate(source, client=client, memory="229MB")
+    stats = sl.accumulate(source.map(die_once), client=client, memory="229MB")
+    assert Path(marker).exists()
+    assert_same_statistics(stats, EXPECTED)
+    np.testing.assert_array_equal(stats.scatter, calm.scatter)
+    client.wait_for_workers(2)
