@@ -33,8 +33,15 @@ def fit(arguments: Namespace) -> None:
     tuning = evaluation = None
     with running(arguments) as run:
         if arguments.tune:
-            grid, folds = sl.default_grid(model), arguments.folds or 5
-            tuning = sl.cross_validate(model, train, folds=folds, grid=grid, **run)
+            is_even = arguments.priors == "uniform" or arguments.class_weight == "balanced"
+            scoring, folds = "balanced_accuracy" if is_even else "accuracy", arguments.folds or 5
+            search = {
+                "folds": folds,
+                "grid": "default",
+                "scoring": scoring,
+                "n_jobs": arguments.jobs,
+            }
+            tuning = sl.cross_validate(model, train, **search, **run)
             model = tuning.best_model
         elif is_update or (arguments.update and arguments.model in (None, "lda", "qda", "sparse")):
             model.update(train, checkpoint=checkpoint, **run)

@@ -3,8 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -46,6 +45,11 @@ class Basis(ABC):
     def size(self) -> int:
         """The number of new features."""
 
+    @property
+    def width(self) -> int:
+        """The most numbers that `apply` holds for one row."""
+        return max(self.size, len(self.average))
+
     @abstractmethod
     def apply(self, block: Block) -> Floats:
         """Return the new features of a block, (n, size)."""
@@ -58,20 +62,17 @@ class Basis(ABC):
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for value in (getattr(self, part.name) for part in fields(self)):
-            is_array = isinstance(value, np.ndarray)
-            digest.update(value.tobytes() if is_array else repr(value).encode())
+            for item in value if isinstance(value, list) else [value]:
+                is_array = isinstance(item, np.ndarray)
+                digest.update(item.tobytes() if is_array else repr(item).encode())
         return digest.hexdigest()[:16]
-
-    def blocks(self, batch: Batch, width: int = 0) -> Iterator[tuple[slice, Block]]:
-        for rows, block in self.encoding.blocks(batch, max(width, self.size, len(self.average))):
-            yield rows, Block(self.apply(block))
 
     def mapped(self, batch: Batch) -> Batch:
         """Return a batch of training rows with the new features in place of its own."""
         batch = counted_rows(batch, self.features)
         values = np.empty((len(batch), self.size))
-        for rows, block in self.blocks(batch):
-            values[rows] = block.numbers
+        for rows, block in self.encoding.blocks(batch, self.width):
+            values[rows] = self.apply(block)
         return replace(batch, X=values)
 
     def __eq__(self, other: object) -> bool:
@@ -86,17 +87,3 @@ class Basis(ABC):
     def __repr__(self) -> str:
         sizes = f"{len(self.average):,} features to {self.size:,}"
         return f"<{type(self).__name__} {self.fingerprint}: {sizes}>"
-
-
-@dataclass(frozen=True)
-class MappedEncoding(Encoding):
-    """Reads the input's columns and yields a basis's features, which `layout` describes."""
-
-    basis: Basis = field(kw_only=True)
-
-    @cached_property
-    def kinds(self) -> dict[str, str]:
-        return self.basis.encoding.kinds
-
-    def blocks(self, batch: Batch, width: int = 0) -> Iterator[tuple[slice, Block]]:
-        return self.basis.blocks(batch, width)

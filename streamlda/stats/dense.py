@@ -116,7 +116,7 @@ def subtract_row(block: Floats, row: Floats) -> None:
     """Subtract `row` from every row of `block`, in place."""
     repeats = 512 // max(len(row), 1)
     whole = len(block) - len(block) % max(repeats, 1)
-    if repeats < 8 or whole < 16 * repeats or not block.flags.c_contiguous:
+    if repeats < 8 or not block.size or whole < 16 * repeats or not block.flags.c_contiguous:
         block -= row
         return
     # NumPy pays for each short row it loops over, so join several into one long row.

@@ -204,8 +204,7 @@ def test_the_flights_log_matches_pandas_and_scikit_learn(run):
     texts = frame[["carrier", "origin", "dest"]].assign(hour=when.hour, day=when.weekday)
     encoded = frame[["dep_delay", "distance"]].join(pd.get_dummies(texts.astype(str))).astype(float)
     peer = LinearDiscriminantAnalysis().fit(encoded, frame["arr_delay"] > 15)
-    run(
-        f"predict m.npz {flights} --where 'month <= 9 and arr_delay is not null' --proba -o p.parquet"
-    )
+    same_rows = "--where 'month <= 9 and arr_delay is not null'"
+    run(f"predict m.npz {flights} {same_rows} --proba -o p.parquet")
     found = pd.read_parquet("p.parquet").iloc[:, 1:]
     np.testing.assert_allclose(found, peer.predict_proba(encoded), rtol=0, atol=1e-8)

@@ -142,11 +142,14 @@ def slowly(batch):
     time.sleep(0.01)
     return batch
 
+def fit(run):
+    source = sl.read("logs", label="label").map(slowly)
+    sl.accumulate(source, checkpoint="progress.npz", memory="290MB").save(f"run-{run}.npz")
+
 kills = runs = 0
 while kills < 20:
     if not (child := os.fork()):
-        source = sl.read("logs", label="label").map(slowly)
-        sl.accumulate(source, checkpoint="progress.npz", memory="290MB").save(f"run-{runs}.npz")
+        fit(runs)
         os._exit(0)
     while not os.path.exists("progress.npz") and not os.path.exists(f"run-{runs}.npz"):
         time.sleep(0.001)
@@ -156,7 +159,7 @@ while kills < 20:
     assert status in (0, signal.SIGKILL), status
     kills += status != 0
     runs += os.path.exists(f"run-{runs}.npz")
-sl.accumulate(sl.read("logs", label="label").map(slowly), checkpoint="progress.npz", memory="290MB").save("run-last.npz")
+fit("last")
 """
 
 
