@@ -7,15 +7,7 @@ from streamlda import archive
 from streamlda.errors import InputError, printable, quoted
 from streamlda.storage import safe_name
 
-# Imported on demand, so that loading statistics does not wait for scikit-learn.
-_HOMES = {
-    "ClassStats": "engine.class_stats",
-    "LDA": "models.lda",
-    "QDA": "models.qda",
-    "SparseLDA": "models.sparse",
-    "KernelLDA": "models.kernel",
-    "HierarchicalLDA": "models.hierarchical",
-}
+_KINDS = ("ClassStats", "LDA", "QDA", "SparseLDA", "KernelLDA", "HierarchicalLDA")
 
 
 def load(path: Any, storage_options: Any = None) -> Any:
@@ -28,12 +20,13 @@ def load(path: Any, storage_options: Any = None) -> Any:
     """
     header, arrays = archive.read(path, storage_options)
     kind = str(header.get("kind"))
-    if kind not in _HOMES:
+    if kind not in _KINDS:
         raise InputError(
             f"{safe_name(path)}: the file holds a {quoted(kind)}, not a model or statistics. "
             "Name one written by `streamlda fit` or by save()."
         )
-    saved = getattr(import_module(f"streamlda.{_HOMES[kind]}"), kind)
+    # Imported on demand, so that loading statistics does not wait for scikit-learn.
+    saved = getattr(import_module("streamlda"), kind)
     try:
         return saved.unpack(header, arrays)
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:

@@ -9,7 +9,7 @@ from streamlda.errors import listing, warn
 from streamlda.features.options import Features
 from streamlda.models import notes
 from streamlda.models.base import Discriminant
-from streamlda.models.cell import fitted
+from streamlda.models.cell import Cell, fitted
 from streamlda.models.predictors import QuadraticPredictor
 from streamlda.solve.metrics import DiagonalMetric, FullMetric, RowSpaceMetric
 from streamlda.solve.options import bad_option, is_number
@@ -20,7 +20,7 @@ from streamlda.solve.quadratic import (
     solve_quadratic,
 )
 from streamlda.sources.source import Source
-from streamlda.stats.moments import Floats, Keeps
+from streamlda.stats.moments import WIDE, Floats, Keeps
 
 
 class QDA(Discriminant):
@@ -122,14 +122,26 @@ class QDA(Discriminant):
         if self.pooling is not None and not is_number(self.pooling, 0, 1):
             raise bad_option("pooling", self.pooling, "a number from 0 to 1")
 
+    def _learn(self, source: Source, execution: Execution) -> Cell:
+        # Wide rows can fit in memory where their solution cannot, so check before reading them.
+        if source.n_rows and source.n_rows <= source.n_features >= WIDE:
+            self._require_memory(execution, 2, source.n_features, source.n_rows)
+        return super()._learn(source, execution)
+
+    def _require_memory(
+        self, execution: Execution, n_classes: int, n_features: int, n_kept: int | None
+    ) -> None:
+        execution.require(
+            solution_size(n_classes, n_features, n_kept, self._estimation()),
+            f"QDA on {n_features:,} features",
+            'Use n_pca, covariance="diagonal" or LDA.',
+        )
+
     def _solve(self, execution: Execution, source: Source | None) -> QuadraticSolution:
         statistics, options = self._statistics, self._estimation()
         moments, classes = statistics.moments, statistics.classes
-        execution.require(
-            solution_size(moments, options),
-            f"QDA with {len(classes):,} classes and {moments.n_features:,} features",
-            'Use n_pca, covariance="diagonal" or LDA.',
-        )
+        n_kept = None if moments.kept is None else len(moments.kept.owners)
+        self._require_memory(execution, len(classes), moments.n_features, n_kept)
         second_pass = self._fourth_moment(execution, source)
         solution = solve_quadratic(moments, options, self.pooling, classes, second_pass)
         notes.report(statistics, solution.shrinkage, solution.findings)

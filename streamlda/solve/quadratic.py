@@ -103,12 +103,13 @@ def solve_quadratic(
     )
 
 
-def solution_size(moments: Moments, options: Estimation) -> int:
-    """Return the bytes that the solution's K square matrices will take."""
-    size = moments.n_features if moments.kept is None else len(moments.kept.owners)
+def solution_size(n_classes: int, n_features: int, n_kept: int | None, options: Estimation) -> int:
+    """Return the bytes that solving takes: K square matrices, and copies of any kept rows."""
+    size = n_kept or n_features
     if is_count(options.n_pca):
         size = min(size, int(options.n_pca or 0))
-    return 0 if options.diagonal else 8 * moments.n_classes * size**2
+    rows = (5 if options.n_pca is None else 2) * (n_kept or 0) * n_features
+    return 0 if options.diagonal else 8 * (n_classes * size**2 + rows)
 
 
 def class_covariances(

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 import streamlda as sl
 from streamlda import archive
@@ -186,3 +187,7 @@ def test_wide_qda_that_cannot_fit_in_memory_names_the_options():
     rows = np.random.default_rng(0).normal(size=(1000, 2048)).astype("f4")
     with pytest.raises(sl.InputError, match="n_pca"):
         sl.QDA().fit(rows, np.arange(1000) % 250, memory="1GB")
+    # Reading these rows would stop at their NaN.
+    unread = sparse.eye_array(20_000, 30_000, format="csr") * np.nan
+    with pytest.raises(sl.InputError, match="n_pca"):
+        sl.QDA().fit(unread, np.arange(20_000) % 10, memory="24GB")

@@ -1,6 +1,7 @@
 """Inputs on which discriminant analysis is known to go wrong."""
 
 import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -89,13 +90,13 @@ def test_one_hot_columns_and_shared_flags_are_ordinary(kind):
 
 
 @both
-@pytest.mark.filterwarnings("ignore:The covariance of class")
 def test_a_level_that_nearly_every_row_has_adds_no_false_direction(kind):
-    rows, labels = blobs(100_000, 1, 3)
-    frame = pd.DataFrame(
-        {"x": rows[:, 0], "state": np.where(np.arange(100_000) < 7, "odd", "usual")}
-    )
-    assert kind().fit(frame, labels).rank_ == 2
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        rare = {f"c{j}": np.where(rng.random(30_000) < 3e-4, "odd", "usual") for j in range(8)}
+        with warnings.catch_warnings(action="ignore"):
+            model = kind().fit(pd.DataFrame(rare), np.arange(30_000) % 3, rng.random(30_000))
+        assert model.rank_ == 8
 
 
 def test_qda_names_a_class_in_which_a_column_is_constant():
