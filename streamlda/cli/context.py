@@ -63,7 +63,7 @@ def announce(arguments: Namespace, closing: str = "", facts: Any = None, **resul
     if not arguments.json:
         print("\n\n".join(filter(None, [*map(str, found.values()), closing])))
         return
-    first, *others = found.items() or [(None, None)]
-    whole = {} if first[1] is None else first[1].to_json()
-    whole |= {name: result.to_json() for name, result in others} | (facts or {})
+    parts = [(name, result.to_json()) for name, result in found.items()]
+    # The first result's fields stand at the top level, and the others under their names.
+    whole = (parts[0][1] if parts else {}) | dict(parts[1:]) | (facts or {})
     print(json.dumps(whole, indent=2))

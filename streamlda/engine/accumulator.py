@@ -106,6 +106,7 @@ class Accumulator:
         few = None if self.has_many_rows else n_rows
         size = require_memory(execution, self.keeps, len(classes), layout.n_features, few)
         enough = max(WAITING_BYTES, min(2 * size, execution.budget // 16))
+        reduced: Statistics | None
         if 2 * design.nbytes >= enough:
             reduced = self._merged(self.reduced, self._reduce(design, batch))
             waiting, waiting_bytes = self.waiting, self.waiting_bytes

@@ -167,7 +167,7 @@ class ClassStats:
     def select(self, features: Iterable[int | str] | NDArray) -> Self:
         """Return the statistics of some features, given by index, mask, name or column."""
         layout = self.layout
-        chosen = [features] if isinstance(features, str) else list(features)
+        chosen: list[Any] = [features] if isinstance(features, str) else list(features)
         if chosen and all(isinstance(item, bool | np.bool_) for item in chosen):
             if len(chosen) != layout.n_features:
                 raise InputError(

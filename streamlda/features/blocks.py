@@ -1,5 +1,6 @@
 """Cache-sized blocks of encoded rows, and the products that models take of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,7 @@ class MixedBlock(Block):
     dense_at: Indices
     thin_at: Indices
     thin: Any
-    unseen: list[tuple[Indices, Indices]]
+    unseen: Sequence[tuple[Indices, Indices]]
     average: Floats
 
     def centred(self, centre: Floats) -> Floats:

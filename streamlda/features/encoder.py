@@ -107,7 +107,7 @@ class Encoder:
     def _without_missing(self, batch: Batch, missing: NDArray, names: list[str]) -> Batch:
         if self.features.missing == "error":
             raise missing_error(batch, missing, names)
-        return batch.where(~missing.any(axis=1), "missing number")
+        return batch.where(missing.sum(axis=1) == 0, "missing number")
 
     def _recipe_for(self, schema: pa.Schema) -> _Recipe:
         recipe = self._recipe
@@ -138,7 +138,8 @@ def _filled(
     """Fill each column's holes with a value seen in it. A column of nothing but holes drops out."""
     if not matrix.flags.writeable:
         matrix = matrix.copy(order="F")
-    holes, kept = [], {}
+    holes: list[Indices] = []
+    kept = {}
     for j, variable in enumerate(variables):
         rows, column = np.flatnonzero(missing[:, j]), matrix[:, j]
         if len(rows) == len(column):

@@ -24,7 +24,7 @@ def mix(values: NDArray, seed: int = 0) -> NDArray[np.uint64]:
 
 def uniform(values: NDArray, seed: int = 0) -> Floats:
     """Return a number in [0, 1) for each whole number."""
-    return (mix(values, seed) >> np.uint64(11)).view(np.int64) * 2.0**-53
+    return (mix(values, seed) >> np.uint64(11)).view(np.int64).astype(float) * 2.0**-53
 
 
 def text_keys(texts: Iterable[str | None]) -> NDArray[np.int64]:

@@ -3,8 +3,10 @@
 import zoneinfo
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Literal
+
+import numpy as np
 
 from streamlda.errors import InputError, quoted
 from streamlda.features.names import match_names, require_names
@@ -141,7 +143,7 @@ def _clip(clip: Any) -> Any:
             if all(low <= high for low, high in limits.values()):
                 return limits
         else:
-            low, high = sorted((clip, 1 - clip)) if isinstance(clip, Real) else clip
+            low, high = sorted((clip, 1 - clip)) if np.ndim(clip) == 0 else clip
             if 0 <= low < high <= 1:
                 return float(low), float(high)
     except (TypeError, ValueError):

@@ -112,7 +112,7 @@ class TablePartition:
         labels = None
         if selection.label is not None:
             rows, labels = self._labelled(rows, selection.label)
-        table, place = rows.X, rows.place
+        table, place, weight = rows.X, rows.place, selection.weight
         is_last = chunk.cut_label is not None and isinstance(selection.label, str) and len(rows)
         is_last = (
             is_last
@@ -126,8 +126,7 @@ class TablePartition:
             rows,
             X=X,
             y=None if labels is None else code_labels(labels, place, from_text),
-            weights=selection.weight
-            and check_weights(table[selection.weight], place, selection.weight),
+            weights=None if weight is None else check_weights(table[weight], place, weight),
             extra=table.select(selection.keep) if selection.keep else None,
             groups=selection.group and whole(table[selection.group]),
             cut_label=chunk.cut_label if is_last else None,

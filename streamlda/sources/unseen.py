@@ -147,7 +147,7 @@ def _without_copies(
         ((table.whole_receipt(entry[1]), entry, table) for entry, table in files),
         key=lambda f: -f[0].length,
     )
-    kept, covered = [], set()
+    kept, covered = [], set[object]()
     for at, (receipt, entry, table) in enumerate(whole):
         if receipt.content not in covered:
             kept.append(entry)

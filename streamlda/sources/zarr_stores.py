@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamlda import storage
 from streamlda.errors import InputError, listing, warn
 from streamlda.features.names import require_names
 from streamlda.features.place import Place
@@ -150,12 +149,8 @@ def open_zarr(location: Location) -> ZarrArray | ZarrTable:
     import zarr
 
     with location.reading("Zarr", (Exception,)):
-        remote = (
-            {"storage_options": dict(location.storage_options)} if location.storage_options else {}
-        )
-        node = zarr.open(
-            location.path, mode="r", **(remote if storage.is_url(location.path) else {})
-        )
+        options = dict(location.storage_options or {}) if location.is_remote else None
+        node = zarr.open(location.path, mode="r", storage_options=options or None)
         if isinstance(node, zarr.Array):
             return ZarrArray(node, location)
         arrays = {

@@ -28,7 +28,7 @@ def reduce_dense(
     ordered = codes.take(order)
     starts = np.searchsorted(ordered, np.arange(n_classes, dtype=codes.dtype))
     rows = np.diff(starts, append=len(codes))
-    totals = rows.astype(float) if weights is None else np.bincount(codes, weights, n_classes)
+    totals = (rows if weights is None else np.bincount(codes, weights, n_classes)).astype(float)
     roots = None if weights is None else np.sqrt(weights.take(order))
     gather = _gatherer(X, order)
     # A row of the class as its origin makes a constant column exactly zero.

@@ -90,7 +90,7 @@ def _exact_indicators(moments: Moments, layout: Layout, old_weights: Floats) -> 
             [layout.positions[Feature(n, r)] for n in flagged] for r in ("value", "flag")
         )
         constant[:, values] |= constant[:, flags] & (nearest[:, flags] == 1)
-        fills = [variable.fill for variable in layout.flagged]
+        fills = [variable.fill or 0.0 for variable in layout.flagged]
         nearest[:, values] = np.where(nearest[:, flags] == 1, fills, nearest[:, values])
     return replace(
         moments,

@@ -73,7 +73,7 @@ def _observed(side: Statistics, names: list[str]) -> tuple[Floats, Floats]:
     flags = _positions(side.layout, names, "flag")
     if not moments.n_features:
         return np.zeros(len(names)), np.zeros(len(names))
-    fills = {variable.name: variable.fill for variable in side.layout.flagged}
+    fills = {variable.name: variable.fill or 0.0 for variable in side.layout.flagged}
     start = np.where(flags >= 0, [fills.get(n, 0.0) for n in names], moments.means[0, values])
     weight = moments.weights @ (1 - np.where(flags >= 0, moments.means[:, flags], 0))
     weight[values < 0] = 0
