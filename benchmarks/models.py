@@ -30,9 +30,12 @@ def _compared(work, ours, against, theirs, allowance, faster=None):
     return Result(work, ours[0], against, theirs[0], faster, note=note)
 
 
-def family(workloads):
+def sparse(workloads):
     yield _genes(workloads)
     yield _documents(workloads)
+
+
+def fashion(workloads):
     if not FASHION.exists():
         print("Fashion-MNIST (Debian: dataset-fashion-mnist) is absent, so its rows are left out.")
         return
