@@ -61,6 +61,7 @@ def resolve_blocks(blocks: Any, layout: Layout) -> list[Members]:
         ]
     else:
         slots = [(name, name) for name in layout.names]
+    chosen: list[Indices]
     if blocks is None or isinstance(blocks, Integral):
         # The blocks' matrices and the final one then all grow more slowly than d².
         size = int(blocks or max(64, 2 * math.isqrt(len(slots))))

@@ -53,7 +53,7 @@ def _distinct(rows: Any, weights: Floats, generator: np.random.Generator) -> tup
     keys = rows @ generator.normal(size=(rows.shape[1], 2))
     keys = (keys - keys.min(axis=0) + np.ptp(keys, axis=0)).astype(np.float32)
     _, first, copies = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    return rows[first], np.bincount(copies.ravel(), weights)
+    return rows[first], np.bincount(copies.ravel(), weights).astype(float)
 
 
 def _nearest(rows: Any, points: Any, excluded: Indices | None = None) -> Indices:

@@ -6,13 +6,13 @@ from streamlda.engine.execution import Execution
 from streamlda.features.options import Features
 from streamlda.models import notes
 from streamlda.models.cell import fitted
-from streamlda.models.linear import LinearDiscriminant
+from streamlda.models.iterative import IterativeDiscriminant
 from streamlda.solve.linear import LinearSolution, pooled_covariance, solve_linear
 from streamlda.sources.source import Source
 from streamlda.stats.moments import Floats, Keeps
 
 
-class LDA(LinearDiscriminant):
+class LDA(IterativeDiscriminant):
     """Linear discriminant analysis, fitted in one pass over data of any size.
 
     Parameters
@@ -107,6 +107,8 @@ class LDA(LinearDiscriminant):
         return pooled_covariance(self._statistics.moments, self._estimation(), self.shrinkage_)
 
     def _solve(self, execution: Execution, source: Source | None) -> LinearSolution:
+        if self._is_iterative:
+            return self._iterate(execution, source)
         statistics, second_pass = self._statistics, self._fourth_moment(execution, source)
         solution = solve_linear(statistics.moments, self._estimation(), second_pass)
         notes.report(statistics, solution.shrinkage, solution.findings)

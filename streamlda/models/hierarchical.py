@@ -1,0 +1,222 @@
+"""Two levels of LDA: one for each block of columns, then one over their outputs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from streamlda.engine.blockwise import collect_blocks
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.collecting import with_clip_limits
+from streamlda.engine.execution import Execution
+from streamlda.engine.machine import single_blas_thread
+from streamlda.engine.review import column_warnings
+from streamlda.errors import InputError, warn
+from streamlda.features.basis import encoding_fields
+from streamlda.features.blockwise import BlockBasis, check_blocks
+from streamlda.features.encoding import Encoding
+from streamlda.features.options import Features, as_features
+from streamlda.models import notes
+from streamlda.models.cell import fitted
+from streamlda.models.mapped import MappedDiscriminant
+from streamlda.solve.decisions import class_factors
+from streamlda.solve.linear import LinearSolution, solve_linear
+from streamlda.solve.options import check_count
+from streamlda.solve.shrinkage import Shrinkage
+from streamlda.solve.whitening import Findings
+from streamlda.sources.reading import as_source
+from streamlda.sources.source import Source
+from streamlda.stats.moments import Floats, Indices
+from streamlda.stats.statistics import Statistics
+
+# By default the blocks give no more outputs than this in all, however many classes there are.
+MOST_OUTPUTS = 2048
+
+
+class NoSharedBasis(InputError, AttributeError):
+    """More rows would change the first level. To `hasattr`, the method that adds them is absent."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "HierarchicalLDA cannot add rows, as they would change its first level, which takes a "
+            "pass of its own. Fit again on all the rows, or fix the first level: "
+            "HierarchicalLDA(basis=model.basis_), or --like on the command line."
+        )
+
+
+class HierarchicalLDA(MappedDiscriminant):
+    """LDA on the discriminants of blocks of columns, such as the patches of an image.
+
+    One pass gives every block's statistics, and a second those of their outputs. The d × d matrix
+    of all the columns is never formed.
+
+    Parameters
+    ----------
+    blocks : list of lists, or int, optional
+        The names or positions of each block's columns. Blocks may overlap, and a column in none
+        is not used. A number gives runs of that many columns; the default is max(64, 2√d).
+    block_components : int, optional
+        The most outputs of a block. By default all K − 1, or fewer to keep to 2,048 in all.
+    basis : optional
+        The `basis_` of a fitted model, to use as the first level. The fit then takes one pass,
+        `partial_fit` is available, and models with the same basis merge.
+    shrinkage : float, "auto" or "oas", optional
+        As in `LDA`, at both levels.
+    n_components, priors, prior_smoothing, class_weight, costs, ddof, reduced_rank, features, n_jobs
+        As in `LDA`.
+
+    Attributes
+    ----------
+    basis_, blocks_
+        The first level. The other attributes are those of `LDA` on its outputs.
+
+    Examples
+    --------
+    >>> X = [[1, 5], [2, 3], [3, 5], [2, 6], [7, 4], [8, 2], [9, 4], [8, 5]]
+    >>> model = HierarchicalLDA(blocks=[[0], [1]]).fit(X, list("aaaabbbb"))
+    >>> model.predict([[3, 4], [7, 4]]).tolist()
+    ['a', 'b']
+    """
+
+    _FIXED_BY_FIT: ClassVar = (
+        *MappedDiscriminant._FIXED_BY_FIT,
+        *("blocks", "block_components", "shrinkage", "class_weight", "ddof"),
+    )
+    _PARTS: ClassVar = (*MappedDiscriminant._PARTS, BlockBasis)
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        blocks: Any = None,
+        block_components: int | None = None,
+        basis: Any = None,
+        shrinkage: float | str | None = None,
+        priors: Any = None,
+        prior_smoothing: float = 0,
+        class_weight: Any = None,
+        costs: Any = None,
+        ddof: int = 0,
+        reduced_rank: int | None = None,
+        features: Features | None = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.blocks = blocks
+        self.block_components = block_components
+        self.basis = basis
+        self.shrinkage = shrinkage
+        self.priors = priors
+        self.prior_smoothing = prior_smoothing
+        self.class_weight = class_weight
+        self.costs = costs
+        self.ddof = ddof
+        self.reduced_rank = reduced_rank
+        self.features = features
+        self.n_jobs = n_jobs
+
+    @property
+    def partial_fit(self) -> Callable[..., Self]:
+        """Add rows to the final level, as `LDA.partial_fit` does. It needs `basis`."""
+        if self.basis is None:
+            raise NoSharedBasis
+
+        def partial_fit(
+            X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
+        ) -> Any:
+            return self._add(as_source(X, y, sample_weight), classes, self._given_basis)
+
+        return partial_fit
+
+    def update(self, source: Source, **running: Any) -> Self:
+        """Add the rows of a source's files that the model has not seen. It needs `basis`."""
+        if self.basis is None and self.__sklearn_is_fitted__():
+            raise NoSharedBasis
+        return super().update(source, **running)
+
+    @property
+    def blocks_(self) -> list[list[str]]:
+        """The names of each block's features."""
+        names = self.basis_.encoding.layout.names
+        return [[names[j] for j in members] for members in self.basis_.members]
+
+    @fitted
+    def dropped_features_(self) -> list[str]:
+        """The features that are constant, or combinations of earlier ones in their block."""
+        return notes.dropped_names(self.basis_.encoding.layout, self.basis_.dropped)
+
+    @fitted
+    def leaking_features_(self) -> list[str]:
+        """The features of a block that separate classes and never vary inside one."""
+        return notes.feature_names(self.basis_.encoding.layout, self.basis_.leaks)
+
+    def _check(self) -> None:
+        super()._check()
+        check_blocks(self.blocks)
+        check_count("block_components", self.block_components)
+        if self.shrinkage == "ledoit-wolf":
+            raise InputError(
+                'shrinkage="ledoit-wolf" would need another pass at each level of HierarchicalLDA. '
+                'Use "oas" or "auto".'
+            )
+        if self.basis is not None:
+            self._check_basis(BlockBasis)
+
+    def _find_basis(self, source: Source, execution: Execution) -> BlockBasis:
+        features = with_clip_limits(as_features(self.features), source, execution)
+        blocks, found = collect_blocks(source, self.blocks, self.keeps(), features, execution)
+        stats = ClassStats.of(found.whole)
+        notes.check_classes(stats)
+        for message in column_warnings(stats.layout, features):
+            warn(message)
+        whole = self._weighted(stats.statistics)
+        most = self.block_components or max(MOST_OUTPUTS // len(blocks), 1)
+        members, directions, leaks, dropped = [], [], [], []
+        for block, part in zip(blocks, found.parts, strict=True):
+            if not part.layout.n_features:
+                continue
+            own = block.positions
+            if whole.layout.named:
+                own = np.array([whole.layout.positions[f] for f in part.layout.features])
+            scalings, findings = self._directions(self._weighted(part), most)
+            members.append(own)
+            directions.append(scalings)
+            leaks.append(own[findings.leaks])
+            dropped.append(own[findings.dropped])
+        if not members:
+            raise InputError(f"{source.name}: none of the columns in blocks gives a feature.")
+        leaking = _united(leaks)
+        notes.report(whole, Shrinkage(0.0), Findings(1, leaking[:0], leaking))
+        encoding = Encoding(features, whole.layout, whole.moments.centred_means()[0])
+        return BlockBasis(
+            *encoding_fields(encoding), members, directions, leaking, _united(dropped)
+        )
+
+    def _weighted(self, statistics: Statistics) -> Statistics:
+        if self.class_weight is None:
+            return statistics
+        weights = statistics.moments.weights
+        return statistics.reweighted(class_factors(self.class_weight, statistics.classes, weights))
+
+    def _directions(self, block: Statistics, most: int) -> tuple[Floats, Findings]:
+        """Return a block's leading directions; one of zeros if all its features are constant."""
+        weights = block.moments.weights
+        with single_blas_thread():
+            solution = solve_linear(block.moments, self._estimation())
+            scalings = solution.directions(weights / weights.sum()).scalings[:, :most]
+        if not scalings.size:
+            scalings = np.zeros((block.layout.n_features, 1))
+        return np.ascontiguousarray(scalings), solution.findings
+
+    def _solve(self, execution: Execution, source: Source | None) -> LinearSolution:
+        statistics = self._statistics
+        solution = solve_linear(statistics.moments, self._estimation())
+        # The outputs have no names that a user knows. The first level names the leaking columns.
+        findings = replace(solution.findings, leaks=solution.findings.leaks[:0])
+        notes.report(statistics, solution.shrinkage, findings)
+        return solution
+
+
+def _united(groups: list[Indices]) -> Indices:
+    return np.unique(np.concatenate(groups))

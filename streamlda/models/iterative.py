@@ -1,0 +1,221 @@
+"""LDA on very many sparse columns: variances in one pass, then a pass for each product with Sw."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+
+from streamlda.engine.accumulation import collect
+from streamlda.engine.accumulator import statistics_bytes
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.execution import Execution, results_held
+from streamlda.engine.passes import Reduce, T, reduce_source
+from streamlda.errors import InputError, warn
+from streamlda.features.basis import counted_rows
+from streamlda.features.batch import Batch
+from streamlda.features.blocks import Block
+from streamlda.features.encoding import Encoding
+from streamlda.features.options import as_features
+from streamlda.models import notes
+from streamlda.models.cell import Cell
+from streamlda.models.linear import LinearDiscriminant
+from streamlda.solve.decisions import posteriors
+from streamlda.solve.iterative import COPIES, choose_on_held_out, solve_iteratively
+from streamlda.solve.linear import LinearSolution
+from streamlda.solve.shrinkage import Shrinkage
+from streamlda.solve.spread import Spread
+from streamlda.sources.source import Source
+from streamlda.stats.labels import locate
+from streamlda.stats.moments import WIDE, Floats, Indices
+from streamlda.stats.statistics import Statistics
+
+# Past this many sparse features, passes are quicker than the d × d matrix even if it fits.
+MOST_DIRECT = 8192
+HELD_OUT, FALLBACK_SHRINKAGE = 0.2, 0.9
+# Keeps these held-out rows independent of a user's own holdout or folds.
+_SEED = 104_729
+
+_NO_MATRIX = (
+    "this model has too many sparse columns to keep their covariances, and was solved by passes "
+    'over its rows. Call fit again on all the rows, or use covariance="diagonal", which merges.'
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Passes over the labelled rows of a source, weighted as `statistics` are."""
+
+    source: Source
+    statistics: Statistics
+    factors: Floats
+    encoding: Encoding
+    execution: Execution
+
+    def scatter(self, vectors: Floats) -> Floats:
+        """Return Sw @ vectors."""
+        centre, means = self.statistics.moments.centred_means()
+        reduce = partial(_scatter_times, self._reader, centre, means @ vectors, vectors)
+        return self._sum(reduce, vectors.nbytes)
+
+    def loss(self, solution: LinearSolution) -> float:
+        """Return a multiple of the Brier score, which follows the error rate but has no ties."""
+        weights = self.statistics.moments.weights
+        rule = solution.rule(weights / weights.sum())
+        matrix = np.ascontiguousarray(rule.weights)
+        reduce = partial(_brier, self._reader, solution.centre, matrix, rule.offsets)
+        return self._sum(reduce, 0) / float(weights.sum())
+
+    @property
+    def _reader(self) -> "_Reader":
+        return _Reader(self.encoding, self.statistics.classes, self.factors)
+
+    def _sum(self, reduce: Reduce[T], size: int) -> T:
+        return reduce_source(
+            self.source, reduce, operator.add, self.execution, self.encoding, result_bytes=size
+        )
+
+
+@dataclass(frozen=True)
+class _Reader:
+    encoding: Encoding
+    classes: np.ndarray
+    factors: Floats
+
+    def __call__(self, batches: Iterator[Batch]) -> Iterator[tuple[Block, Indices, Floats]]:
+        """Yield blocks with their class indices and weights. Other classes' rows weigh nothing."""
+        for batch in (counted_rows(batch, self.encoding.features) for batch in batches):
+            assert batch.y is not None
+            owners = batch.y.positions_in(self.classes)
+            weights = self.factors[owners] * (owners >= 0)
+            weights = weights if batch.weights is None else weights * batch.weights
+            for rows, block in self._blocks(batch):
+                yield block, owners[rows], weights[rows]
+
+    def _blocks(self, batch: Batch) -> Iterator[tuple[slice, Block]]:
+        if not sparse.issparse(batch.X) or self.encoding.layout.named:
+            yield from self.encoding.blocks(batch, len(self.classes))
+            return
+        # Every block costs a (d, K) array, so it needs about d rows to pay for that.
+        step = batch.X.shape[1]
+        for rows in (slice(start, start + step) for start in range(0, len(batch), step)):
+            yield rows, Block(batch.X if len(batch) <= step else batch.X[rows])
+
+
+def _scatter_times(
+    read: _Reader, centre: Floats, means: Floats, vectors: Floats, batches: Iterator[Batch]
+) -> Floats:
+    total = np.zeros_like(vectors)
+    for block, owners, weights in read(batches):
+        residuals = block.project(centre, vectors)
+        residuals -= means[owners]
+        residuals *= weights[:, None]
+        # Over all the rows, a class's residuals sum to zero, so any centre serves on this side.
+        total += block.back_project(centre, residuals)
+    return total
+
+
+def _brier(
+    read: _Reader, centre: Floats, matrix: Floats, offsets: Floats, batches: Iterator[Batch]
+) -> float:
+    total = 0.0
+    for block, owners, weights in read(batches):
+        errors = posteriors(block.project(centre, matrix) + offsets)
+        errors[np.arange(len(errors)), owners] -= 1
+        total += weights @ np.einsum("nk,nk->n", errors, errors)
+    return total
+
+
+class IterativeDiscriminant(LinearDiscriminant):
+    """Gives `fit` a route for sparse data that suits neither the d × d matrix nor kept rows."""
+
+    @property
+    def _is_iterative(self) -> bool:
+        return bool(self._cell.learnt.get("iterative")) and self.keeps() != "diagonal"
+
+    def _learn(self, source: Source, execution: Execution) -> Cell:
+        features = as_features(self.features)
+        buckets = sum(features.buckets.values())
+        is_sparse = source.is_sparse and not features.changes_numbers
+        if (
+            self.keeps() == "diagonal"
+            or not source.rereadable
+            or not (is_sparse or buckets >= WIDE)
+        ):
+            return super()._learn(source, execution)
+        width, n_rows = source.n_features + buckets, source.n_rows
+        size = results_held(1) * statistics_bytes(self.keeps(), 2, width, n_rows)
+        # Kept rows are dense, which a table's rows may become but a sparse matrix's should not.
+        keeps_rows = n_rows is not None and n_rows <= width
+        is_suited = not is_sparse if keeps_rows else width <= MOST_DIRECT
+        if width < WIDE or (is_suited and size <= execution.budget):
+            return super()._learn(source, execution)
+        if obstacle := self._obstacle():
+            advice = 'With shrinkage above 0 or "auto", and no n_pca, sparse columns need little.'
+            execution.require(size, f"{obstacle} on {width:,} features", advice)
+            return super()._learn(source, execution)
+        return self._new_cell(collect(source, "diagonal", features, execution), iterative=True)
+
+    def _obstacle(self) -> str | None:
+        """Return the option that needs the whole covariance, if there is one."""
+        options = self._estimation()
+        if options.n_pca is not None:
+            return "n_pca"
+        is_bare = options.shrinkage == 0 and not options.ridge
+        needs_matrix = is_bare or options.shrinkage in ("oas", "ledoit-wolf")
+        return f"shrinkage={options.shrinkage!r}" if needs_matrix else None
+
+    def _open_cell(self, action: str) -> Cell:
+        if self.__sklearn_is_fitted__() and self._is_iterative:
+            raise InputError(f"{action}, but {_NO_MATRIX}")
+        return super()._open_cell(action)
+
+    def _require_detail(self, stats: ClassStats) -> None:
+        if not self._is_iterative:
+            super()._require_detail(stats)
+
+    def _iterate(self, execution: Execution, source: Source | None) -> LinearSolution:
+        if source is None:
+            raise InputError(f"The change of parameters needs a new solve, but {_NO_MATRIX}")
+        statistics, options = self._statistics, self._estimation()
+        moments, execution = statistics.moments, replace(execution, checkpoint=None)
+        execution.require(
+            (COPIES + results_held(1)) * moments.means.nbytes,
+            f"A solve for {moments.n_features:,} features and {moments.n_classes:,} classes",
+            'Use fewer columns or classes, or covariance="diagonal", or allow more memory.',
+        )
+        rows = Rows(source, statistics, self._class_factors, self._encoding, execution)
+        spread, start = Spread.of(moments, options), None
+        if options.shrinkage == "auto" or (options.shrinkage is None and not options.ridge):
+            amount, start = self._chosen_shrinkage(rows)
+            few = spread.n_rows - moments.n_classes < 2 * np.count_nonzero(spread.total)
+            shrinkage = Shrinkage(amount, by_default=bool(few) and options.shrinkage is None)
+        else:
+            shrinkage = Shrinkage(float(options.shrinkage or 0))
+        solution = solve_iteratively(spread, rows.scatter, shrinkage, start)
+        notes.report(statistics, shrinkage, solution.findings)
+        return solution
+
+    def _chosen_shrinkage(self, rows: Rows) -> tuple[float, Floats | None]:
+        """Return the shrinkage that does best on held-out rows, and its coefficients."""
+        whole, (train, test) = rows.statistics, rows.source.split(HELD_OUT, _SEED)
+        stats = collect(train, "diagonal", rows.encoding.features, rows.execution, allow_empty=True)
+        if not notes.is_solvable(stats) or stats.n_rows == whole.moments.rows.sum():
+            warn(
+                "There are too few rows to choose the shrinkage on held-out ones, so it is "
+                f"{FALLBACK_SHRINKAGE}. Pass shrinkage= to choose another."
+            )
+            return FALLBACK_SHRINKAGE, None
+        factors = rows.factors[locate(stats.classes, whole.classes)]
+        moments = stats.statistics.reweighted(factors).aligned(stats.classes, whole.layout)
+        fitting = replace(
+            rows,
+            source=train,
+            statistics=Statistics(stats.classes, whole.layout, moments),
+            factors=factors,
+        )
+        spread = Spread.of(moments, replace(self._estimation(), ddof=0))
+        best = choose_on_held_out(spread, fitting.scatter, replace(fitting, source=test).loss)
+        return best.shrinkage.amount, best.coefficients

@@ -1,0 +1,289 @@
+"""Kernel Fisher discriminant analysis through a Nyström basis."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from streamlda.engine.accumulation import collect
+from streamlda.engine.accumulator import require_memory
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.collecting import with_clip_limits
+from streamlda.engine.execution import Execution
+from streamlda.engine.sampling import sample
+from streamlda.errors import InputError, listing, warn
+from streamlda.features.basis import Basis, counted_rows
+from streamlda.features.batch import Batch
+from streamlda.features.kernel import KERNELS, Kernel, KernelBasis, kernel_basis
+from streamlda.features.numbers import check_numbers
+from streamlda.features.options import Features, as_features
+from streamlda.models import notes
+from streamlda.models.cell import fitted
+from streamlda.models.mapped import MappedDiscriminant
+from streamlda.solve.components import projected
+from streamlda.solve.linear import LinearSolution, solve_linear
+from streamlda.solve.options import Estimation, bad_option, check_choice, is_count, is_number
+from streamlda.solve.shrinkage import choose_shrinkage
+from streamlda.solve.spread import Spread
+from streamlda.solve.subspace import solve_along
+from streamlda.sources.reading import as_source
+from streamlda.sources.source import Source, Use
+from streamlda.stats.labels import locate
+
+# The sample has this many rows for each centre, and enough to settle the units of the columns.
+ROWS_PER_CENTRE, LEAST_SAMPLE = 4, 4096
+
+
+class KernelLDA(MappedDiscriminant):
+    """LDA in the space of a kernel, for classes that no plane separates.
+
+    One pass draws a sample, whose cluster centres are the basis. A second accumulates the kernel
+    values of every row against them, in memory that does not depend on the number of rows.
+
+    Parameters
+    ----------
+    kernel : "rbf" or "poly"
+        exp(−γ |u − v|²) or (γ u·v + coef0)^degree.
+    gamma : float or "scale"
+        "scale" is 1 / the sum of the features' variances.
+    degree, coef0 : of the polynomial kernel.
+    standardise : bool, optional
+        Whether the kernel sees standardised columns. By default it does with gamma="scale", and a
+        number for gamma is in the columns' own units, as in scikit-learn.
+    n_basis : int
+        The most centres to use.
+    basis : optional
+        The `basis_` of a fitted model, which brings its own kernel, or rows to use as the centres.
+        The fit then takes one pass, and models with the same basis merge.
+    random_state : int, optional
+        The seed of the sample and the clustering. None is 0.
+    shrinkage, ridge
+        As in `LDA`, toward the identity in the kernel's space. The default is "auto".
+    n_components, priors, prior_smoothing, class_weight, costs, ddof, reduced_rank, features, n_jobs
+        As in `LDA`.
+
+    Attributes
+    ----------
+    basis_, gamma_
+        The basis and its γ. The other attributes are those of `LDA` on the kernel values.
+
+    Examples
+    --------
+    >>> X = [[-3.0], [-2.5], [-0.5], [0.0], [0.5], [2.5], [3.0]]
+    >>> KernelLDA().fit(X, list("ooiiioo")).predict([[-2.8], [0.2], [2.8]]).tolist()
+    ['o', 'i', 'o']
+    """
+
+    _SHAPING: ClassVar = ("kernel", "gamma", "degree", "coef0", "standardise", "n_basis")
+    _FIXED_BY_FIT: ClassVar = (*MappedDiscriminant._FIXED_BY_FIT, *_SHAPING, "random_state")
+    _PARTS: ClassVar = (*MappedDiscriminant._PARTS, Kernel, KernelBasis)
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        kernel: str = "rbf",
+        gamma: float | str = "scale",
+        degree: int = 3,
+        coef0: float = 1,
+        standardise: bool | None = None,
+        n_basis: int = 1024,
+        basis: Any = None,
+        random_state: int | None = None,
+        shrinkage: float | str | None = None,
+        ridge: float = 0,
+        priors: Any = None,
+        prior_smoothing: float = 0,
+        class_weight: Any = None,
+        costs: Any = None,
+        ddof: int = 0,
+        reduced_rank: int | None = None,
+        features: Features | None = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.standardise = standardise
+        self.n_basis = n_basis
+        self.basis = basis
+        self.random_state = random_state
+        self.shrinkage = shrinkage
+        self.ridge = ridge
+        self.priors = priors
+        self.prior_smoothing = prior_smoothing
+        self.class_weight = class_weight
+        self.costs = costs
+        self.ddof = ddof
+        self.reduced_rank = reduced_rank
+        self.features = features
+        self.n_jobs = n_jobs
+
+    def partial_fit(
+        self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
+    ) -> Self:
+        """Add rows, in the basis that an earlier fit or `basis` has fixed.
+
+        With neither, the first chunk gives the basis, but only if `classes` is passed and the chunk
+        holds them all. Otherwise input sorted by class would leave most classes with no centre.
+        """
+        source = as_source(X, y, sample_weight)
+        if self.basis is not None:
+            return self._add(source, classes, self._given_basis)
+        return self._add(source, classes, partial(self._first_basis, source, classes))
+
+    def save(self, path: Any, keep_rows: bool = False, storage_options: Any = None) -> None:
+        """Write the model to one file, as `LDA.save` does. The basis is always in it."""
+        saved = self
+        if not isinstance(self.basis, np.ndarray | list | Basis | None):
+            # A table or a sparse matrix has no saved form, but the basis made of it has.
+            self._require_unchanged()
+            saved = copy.copy(self).set_params(basis=self.basis_)
+            saved._cell = replace(self._cell, fixed=self._cell.fixed | {"basis": self.basis_})
+        MappedDiscriminant.save(saved, path, keep_rows, storage_options)
+
+    @property
+    def gamma_(self) -> float:
+        """The γ in use."""
+        return self.basis_.kernel.gamma
+
+    @fitted
+    def dropped_features_(self) -> list[str]:
+        """The features that were constant in the rows behind the basis, and so are ignored."""
+        basis = self.basis_
+        return notes.dropped_names(basis.encoding.layout, np.flatnonzero(basis.scale == 0))
+
+    @fitted
+    def leaking_features_(self) -> list[str]:
+        """Empty: a leak cannot be traced back through the kernel. Fit `LDA` to look for one."""
+        return []
+
+    def _check(self) -> None:
+        super()._check()
+        check_choice("kernel", self.kernel, KERNELS)
+        is_scale = isinstance(self.gamma, str) and self.gamma == "scale"
+        if not (is_scale or (is_number(self.gamma, 0) and self.gamma != 0)):
+            raise bad_option("gamma", self.gamma, 'a positive number or "scale"')
+        for name in ("degree", "n_basis"):
+            if not is_count(getattr(self, name)):
+                raise bad_option(name, getattr(self, name), "a whole number, 1 or more")
+        if not is_number(self.coef0, 0):
+            raise bad_option("coef0", self.coef0, "a number, 0 or more")
+        if not isinstance(self.standardise, bool | np.bool_ | None):
+            raise bad_option("standardise", self.standardise, "True, False or None")
+        seed = self.random_state
+        if seed is not None and not (isinstance(seed, Integral) and is_number(seed, 0, 2**32)):
+            raise bad_option("random_state", seed, "None or a whole number from 0 to 2**32")
+        if isinstance(self.basis, Basis):
+            self._check_basis(KernelBasis)
+            self._check_same_kernel()
+
+    def _check_same_kernel(self) -> None:
+        """Refuse a kernel option that was set, and that the basis would overrule."""
+        known, plain = self.basis.kernel, KernelLDA()
+        for name, value in zip(self._SHAPING, vars(known).values(), strict=False):
+            if getattr(self, name) not in (value, getattr(plain, name)):
+                raise InputError(
+                    f"The basis was made with {name}={value!r}, not {getattr(self, name)!r}. "
+                    f"Leave {name} out, as the basis brings its own."
+                )
+
+    def _kernel(self) -> Kernel:
+        gamma = None if isinstance(self.gamma, str) else float(self.gamma)
+        standardise = gamma is None if self.standardise is None else bool(self.standardise)
+        return Kernel(self.kernel, gamma, int(self.degree), float(self.coef0), standardise)
+
+    def _estimation(self) -> Estimation:
+        shrinkage = "auto" if self.shrinkage is None and not self.ridge else self.shrinkage
+        return Estimation(shrinkage, "identity", self.ridge, self.ddof)
+
+    def _find_basis(self, source: Source, execution: Execution) -> KernelBasis:
+        return self._basis_of(*self._sample(source, self.n_basis, execution))
+
+    def _given_basis(self, execution: Execution) -> KernelBasis:
+        if isinstance(self.basis, KernelBasis):
+            return self.basis
+        try:
+            count = as_source(self.basis).n_rows
+            if isinstance(self.basis, Source) or count is None:
+                raise InputError("it is a lazy source")
+            source = as_source(self.basis, np.zeros(count, int))
+            rows, stats = self._sample(source, count, Execution(self.n_jobs, execution.memory))
+        except (InputError, TypeError) as error:
+            raise InputError(
+                f"basis must be the basis_ of a fitted KernelLDA, or rows in memory: {error}"
+            ) from None
+        return self._basis_of(rows, stats, cluster=False)
+
+    def _first_basis(self, source: Source, classes: Any, execution: Execution) -> KernelBasis:
+        advice = "Call fit on a sample of all the data first, or give basis=."
+        if classes is None or not source.rereadable:
+            raise InputError(
+                f"KernelLDA has no basis yet, and one chunk may not cover the data. {advice} If "
+                "the chunks are shuffled, pass classes= and the first one gives the basis."
+            )
+        rows, stats = self._sample(source, self.n_basis, execution)
+        declared = np.unique(classes)
+        if len(absent := declared[locate(declared, stats.classes) < 0]):
+            raise InputError(
+                f"The first chunk has no rows of {listing(absent)} to draw a basis from. {advice}"
+            )
+        if len(rows) < 2 * self.n_basis:
+            warn(
+                f"The basis comes from the first chunk, whose {len(rows):,} rows are too few for "
+                f"n_basis={self.n_basis:,}. {advice}"
+            )
+        return self._basis_of(rows, stats)
+
+    def _sample(self, source: Source, size: int, execution: Execution) -> tuple[Batch, ClassStats]:
+        """Return rows from all over the source for `size` centres, and their statistics."""
+        features = with_clip_limits(as_features(self.features), source, execution)
+        use = Use(features, learning=True)
+        count = min(max(ROWS_PER_CENTRE * size, LEAST_SAMPLE), source.n_rows or 1 << 62)
+        size = min(size, count)
+        require_memory(execution, self.keeps(), 2, size, None)
+        _require_room(execution, source.prepared(use).n_features, size, count, source.is_sparse)
+        checked = source.map(partial(_usable_rows, features))
+        rows = sample(checked, count, execution, int(self.random_state or 0), use=use)
+        assert rows.y is not None
+        drawn = as_source(rows.X, rows.y.decoded(), rows.weights)
+        stats = collect(drawn, "diagonal", features, Execution(1, execution.memory))
+        _require_room(execution, stats.n_features, size, count, source.is_sparse)
+        return rows, stats
+
+    def _basis_of(self, rows: Batch, stats: ClassStats, cluster: bool = True) -> KernelBasis:
+        count, seed = self.n_basis if cluster else None, int(self.random_state or 0)
+        return kernel_basis(self._kernel(), rows, stats.encoding, stats.moments, count, seed)
+
+    def _solve(self, execution: Execution, source: Source | None) -> LinearSolution:
+        moments, options = self._statistics.moments, self._estimation()
+        if options.shrinkage == 0 and not options.ridge:
+            # With no penalty the answer is the same in any coordinates, and these round least.
+            return solve_linear(moments, options)
+        spread, normaliser = Spread.of(moments, options), self.basis_.normaliser()
+        narrow = projected(spread, normaliser, per_class=False)
+        shrinkage = choose_shrinkage(narrow, self._fourth_moment(execution, source), normaliser)
+        return solve_along(spread, normaliser, narrow, shrinkage)
+
+
+def _usable_rows(features: Features, batch: Batch) -> Batch:
+    """Check an array's rows before they are drawn, while an error can still say where they are."""
+    batch = counted_rows(batch, features)
+    if not isinstance(batch.X, pa.Table):
+        check_numbers(batch.X, batch.place, allow_nan=features.changes_numbers)
+    return batch
+
+
+def _require_room(
+    execution: Execution, n_features: int, size: int, n_rows: int, is_sparse: bool
+) -> None:
+    # The centres and the sample are each held in about three forms while the basis is made.
+    needed = 24 * n_features * (size + n_rows * (not is_sparse))
+    what = f"A basis of {size:,} centres of {n_features:,} features"
+    execution.require(needed, what, "Use a smaller n_basis or fewer columns, or allow more memory.")

@@ -1,0 +1,176 @@
+"""What the models share that solve LDA on a fixed map of the rows: the basis, and its rules."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NoReturn, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamlda.engine.accumulation import collect
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.collecting import require_labels
+from streamlda.engine.execution import Execution
+from streamlda.engine.passes import use_of
+from streamlda.errors import InputError
+from streamlda.features.basis import Basis
+from streamlda.features.blocks import Block
+from streamlda.features.options import Features
+from streamlda.models.cell import Cell
+from streamlda.models.learning import Learner
+from streamlda.models.linear import LinearDiscriminant
+from streamlda.models.predictors import LinearPredictor
+from streamlda.solve.shrinkage import FourthMoment
+from streamlda.sources.reading import as_source
+from streamlda.sources.source import Source
+from streamlda.stats.moments import Floats, Keeps
+
+
+class MappedDiscriminant(LinearDiscriminant):
+    """The base of the models whose statistics are those of a basis's features.
+
+    `means_`, `coef_`, `scalings_` and `stats_` are in those features too.
+    """
+
+    _FIXED_BY_FIT: ClassVar[tuple[str, ...]] = ("features", "basis")
+
+    basis: Any
+
+    @abstractmethod
+    def _find_basis(self, source: Source, execution: Execution) -> Basis:
+        """Return a basis made from the rows of a source that can be read again."""
+
+    def _given_basis(self, execution: Execution) -> Basis:
+        return self.basis
+
+    def keeps(self) -> Keeps:
+        return "pooled" if self.class_weight is None else "per_class"
+
+    @property
+    def basis_(self) -> Any:
+        """The map from the columns to the features that are solved. Shards can share it."""
+        return self._fitted_cell().learnt["basis"]
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of input columns."""
+        layout = self.basis_.encoding.layout
+        return len(layout.kinds) or layout.n_features
+
+    @property
+    def feature_names_in_(self) -> NDArray:
+        """The names of the input columns, if they had names."""
+        layout = self.basis_.encoding.layout
+        if not layout.named:
+            raise AttributeError("This model was fitted on columns with no names.")
+        return np.array(list(layout.kinds), dtype=object)
+
+    def fit_stats(self, stats: ClassStats) -> NoReturn:
+        """Refuse: statistics of the columns do not determine those of the basis's features."""
+        raise InputError(
+            f"{type(self).__name__} needs the rows, not their statistics. Call fit, or fit each "
+            "shard with the same basis= and merge the models."
+        )
+
+    def merge(self, other: Learner | ClassStats) -> Self:
+        """Return a new model of the rows of both sides, which must have the same basis."""
+        basis = self.basis_
+        if isinstance(other, ClassStats):
+            self.fit_stats(other)
+        if isinstance(other, type(self)) and other.basis_ != basis:
+            raise InputError(
+                f"These models have different bases ({basis.fingerprint} and "
+                f"{other.basis_.fingerprint}), so their statistics do not add up. Fit one model "
+                "first, and give every other shard basis=model.basis_ (--like on the command line)."
+            )
+        return super().merge(other)
+
+    def update(self, source: Source, **running: Any) -> Self:
+        """Add the rows of a source's files that the model has not seen, in its own basis."""
+        if not self.__sklearn_is_fitted__() and self.basis is None:
+            return self.fit(source, **running)
+        trial = self._started(self._given_basis)
+        self._cell = Learner.update(
+            trial, _mapped(as_source(source), trial.basis_), **running
+        )._cell
+        return self
+
+    def _learn(self, source: Source, execution: Execution) -> Cell:
+        require_labels(source)
+        if self.basis is not None:
+            basis = self._given_basis(execution)
+        elif source.rereadable:
+            basis = self._find_basis(source, replace(execution, checkpoint=None))
+        else:
+            raise InputError(
+                f"{source.name} can be read only once, but {type(self).__name__} needs a first "
+                "pass for its basis. Save it to a file, or take the basis of an earlier model "
+                "with basis= (--like on the command line)."
+            )
+        stats = collect(_mapped(source, basis), self.keeps(), None, execution)
+        return self._new_cell(stats, basis=basis)
+
+    def _started(self, make_basis: Callable[[Execution], Basis]) -> Self:
+        """Return a copy that has a basis, and so can take rows."""
+        trial = copy.copy(self)
+        if not self.__sklearn_is_fitted__():
+            self._check()
+            empty = ClassStats(self.keeps() == "per_class")
+            trial._cell = self._new_cell(empty, basis=make_basis(Execution(self.n_jobs)))
+        return trial
+
+    def _add(self, source: Source, classes: Any, make_basis: Callable[[Execution], Basis]) -> Self:
+        """Do `partial_fit`, with a new basis if the model has none."""
+        require_labels(source)
+        trial = self._started(make_basis)
+        self._cell = Learner.partial_fit(trial, _mapped(source, trial.basis_), None, classes)._cell
+        return self
+
+    def _check_basis(self, kind: type[Basis]) -> None:
+        if not isinstance(self.basis, kind):
+            raise InputError(
+                f"basis must be the basis_ of a fitted {type(self).__name__}, "
+                f"not a {type(self.basis).__name__}."
+            )
+        features, known = self.features, self.basis.features
+        if features not in (None, Features(), known) and not features.needs_sample:
+            raise InputError(
+                f"The basis was made with {known}, not {features}. Leave features out, as the "
+                "basis brings its own."
+            )
+
+    def _new_predictor(self) -> "MappedPredictor":
+        parts = vars(super()._new_predictor()) | {"encoding": self.basis_.encoding}
+        return MappedPredictor(**parts, mapping=self.basis_)
+
+    def _fourth_moment(self, execution: Execution, source: Source | None) -> FourthMoment | None:
+        return super()._fourth_moment(execution, source and _mapped(source, self.basis_))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MappedPredictor(LinearPredictor):
+    """Takes blocks of the input's features. Its `rule` and `directions` are in the basis's."""
+
+    mapping: Basis = field(kw_only=True)
+
+    @property
+    def width(self) -> int:
+        return max(super().width, self.mapping.width)
+
+    def scores(self, block: Block) -> Floats:
+        return super().scores(Block(self.mapping.apply(block)))
+
+    def project(self, block: Block) -> Floats:
+        return super().project(Block(self.mapping.apply(block)))
+
+    def mahalanobis(self, block: Block) -> Floats:
+        return super().mahalanobis(Block(self.mapping.apply(block)))
+
+    def _screen(self, block: Block) -> None:
+        return None
+
+
+def _mapped(source: Source, basis: Basis) -> Source:
+    return source.transformed(basis.mapped, use_of(basis.encoding), basis.size, repr(basis))
