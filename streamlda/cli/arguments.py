@@ -74,9 +74,12 @@ ESTIMATOR: Options = {
     "kernel": _option("NAME", "kernel: rbf (default) or poly"),
     "gamma": _option("VALUE", "kernel: its scale", values.number_or_word),
     "degree": _option("N", "kernel: the polynomial's degree", int),
+    "coef0": _option("VALUE", "kernel: the polynomial's constant", float),
+    "standardise": {"action": BooleanOptionalAction, "help": "kernel: scale the columns first"},
     "n_basis": _option("N", "kernel: the size of the basis", int),
     "random_state": _option("SEED", "kernel: the seed of the basis", int),
     "blocks": _option("'A,B;C,D'", "hierarchical: the blocks of columns", values.blocks),
+    "block_components": _option("N", "hierarchical: the directions kept of each block", int),
 }
 RUNNING: Options = {
     "jobs": _option("N", "threads (default: every core)", int),

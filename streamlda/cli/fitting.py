@@ -23,8 +23,6 @@ def fit(arguments: Namespace) -> None:
     _check_destinations(arguments.inputs, output, arguments.report, arguments.checkpoint)
     if arguments.tune and (arguments.update or arguments.checkpoint):
         raise InputError("--tune reads every row twice, so it cannot --update or --checkpoint.")
-    if arguments.report:
-        import streamlda.report.page  # noqa: F401  Without matplotlib, stop before the fit.
     is_update = arguments.update and storage.exists(output, options)
     model, reading = _starting_point(arguments, output if is_update else arguments.like, is_update)
     train, test = _sources(arguments, reading)

@@ -29,20 +29,24 @@ class _Sampler:
 
     def reduce(self, batches: Iterator[Batch]) -> Drawn:
         held: Drawn = None
+        waiting: list[Drawn] = []
         for batch in batches:
             if batch.weights is not None:
                 batch = batch.where(batch.weights > 0, "zero weight")
             if len(batch):
                 keys = batch.hashes(self.seed + _STREAM, by_group=False)
-                held = self.merge(held, self._smallest(batch, keys, self._ceiling(held)))
-        return held
+                waiting.append(self._smallest(batch, keys, self._ceiling(held)))
+            # Each merge copies the rows held, so wait until as many again have come.
+            if sum(len(drawn[1]) for drawn in waiting if drawn) >= (len(held[1]) if held else 1):
+                held, waiting = self.merge(held, *waiting), []
+        return self.merge(held, *waiting)
 
-    def merge(self, first: Drawn, second: Drawn) -> Drawn:
-        if first is None or second is None:
-            return first or second
-        if not len(second[1]):
-            return first
-        return self._smallest(join([first[0], second[0]]), np.concatenate([first[1], second[1]]))
+    def merge(self, *samples: Drawn) -> Drawn:
+        drawn = [sample for sample in samples if sample is not None and len(sample[1])]
+        if len(drawn) < 2:
+            return drawn[0] if drawn else None
+        batches, keys = zip(*drawn, strict=True)
+        return self._smallest(join(list(batches)), np.concatenate(keys))
 
     def _ceiling(self, held: Drawn) -> float:
         return 1.0 if held is None or self.per_class or len(held[1]) < self.size else held[1].max()
@@ -82,5 +86,5 @@ def sample(
         source, sampler.reduce, sampler.merge, execution, encoding, use=use, hashes=True
     )
     if drawn is None:
-        raise InputError(f"{source.name}: there are no rows to use.")
+        raise InputError(f"{source.name}: no row has a label and a weight above zero.")
     return drawn[0]
