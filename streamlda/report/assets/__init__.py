@@ -1,0 +1,1 @@
+"""The style sheet and the script that go into every report."""

@@ -1,0 +1,94 @@
+"""The report's plots, as captioned images that carry their own data."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from streamlda.analysis.cross_validation import CrossValidation
+from streamlda.analysis.evaluation import Evaluation
+from streamlda.report import directions, quality
+from streamlda.report.canvas import matplotlib
+from streamlda.report.markup import Markup, tag
+from streamlda.report.projections import draw_lda_and_pca, draw_log_odds, draw_projection
+from streamlda.report.regions import draw_regions
+from streamlda.report.subject import Subject
+from streamlda.report.tuning import tuning
+
+# The browser draws the text, so that names in any script find a font. The salt fixes the ids.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "streamlda", "axes.edgecolor": "#8a94a0"}
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A plot to make. `draw` takes `ax`, which is a pair if the picture has two `panels`."""
+
+    title: str
+    caption: str
+    draw: Callable[..., Any]
+    panels: int = 1
+
+    def render(self) -> Markup:
+        # Figures made without pyplot open no window and join no list of open figures.
+        with matplotlib("style").context(["default", _STYLE]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+            size = (5.4 * self.panels, 3.9)
+            figure = matplotlib("figure").Figure(figsize=size, layout="constrained")
+            self.draw(ax=figure.subplots(1, self.panels))
+            figure.savefig(image := io.BytesIO(), format="svg", dpi=150, metadata=_NO_METADATA)
+        address = "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+        caption = tag("figcaption", tag("h3", self.title), tag("p", self.caption))
+        image_tag = tag("img", src=address, alt=f"{self.title}. {self.caption}")
+        if self.panels == 1:
+            return tag("figure", caption, image_tag)
+        return tag("figure", caption, tag("div", image_tag, class_="scroll"), class_="wide")
+
+
+def of_quality(evaluation: Evaluation) -> Iterator[Picture]:
+    caption = "Shading is the share of each true class."
+    yield Picture("Confusion", caption, partial(quality.confusion, evaluation))
+    if evaluation.roc is not None:
+        caption = "What each threshold finds, against its false alarms."
+        yield Picture("ROC curve", caption, partial(quality.roc, evaluation))
+        caption = "The widest gap marks the threshold that best parts the classes."
+        yield Picture("Kolmogorov–Smirnov gap", caption, partial(quality.ks, evaluation))
+
+
+def of_separation(subject: Subject) -> Iterator[Picture]:
+    count, has_rows = subject.n_directions, subject.sample is not None
+    shapes = "Ellipses hold 95% of each class" + (
+        ", if it is Gaussian." if has_rows else ", as the model assumes it."
+    )
+    if subject.n_classes == 2 and (has_rows or count) and subject.predictor.priors.all():
+        caption = "Each class is scaled to the same area."
+        yield Picture("Scores and threshold", caption, partial(draw_log_odds, subject))
+    elif count:
+        caption = shapes if count > 1 else "Each class is scaled to the same area."
+        yield Picture("Projection", caption, partial(draw_projection, subject))
+    if (count > 1 and len(subject.names) > 2) or (
+        subject.knows_features and len(subject.best_features(1))
+    ):
+        caption = "Shading is the class that the model chooses."
+        yield Picture("Decision regions", caption, partial(draw_regions, subject))
+    if count and has_rows and len(subject.names) > 1:
+        caption = "PCA keeps the most variance of the unscaled features, whatever the classes."
+        yield Picture("LDA beside PCA", caption, partial(draw_lda_and_pca, subject), panels=2)
+
+
+def of_directions(subject: Subject) -> Iterator[Picture]:
+    model = subject.model
+    if subject.n_directions and subject.basis is None:
+        caption = "What each feature adds to the first direction, free of units."
+        yield Picture("Loadings", caption, partial(directions.loadings, model))
+    if subject.n_directions > 1:
+        caption = "How much of the separation each direction holds."
+        yield Picture("Explained variance", caption, partial(directions.explained_variance, model))
+
+
+def of_tuning(result: CrossValidation) -> Iterator[Picture]:
+    if result.parameters:
+        yield Picture("Tuning curve", "The ring marks the setting chosen.", partial(tuning, result))

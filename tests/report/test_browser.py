@@ -1,0 +1,105 @@
+"""The report as headless Chromium shows it."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+from scipy.linalg import eigvalsh
+
+import streamlda as sl
+from tests.support import as_table, blobs, naive_statistics
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if (chromium := shutil.which("chromium")) is None:
+        pytest.skip("chromium is not installed")
+    arguments = ["--disable-background-networking"] + ["--no-sandbox"] * (os.geteuid() == 0)
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=arguments)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Open a report, and check afterwards that it raised no error and asked for nothing else."""
+    page, path, problems, requests = browser.new_page(), tmp_path / "report.html", [], []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda request: requests.append(request.url))
+
+    def open_report(model, *rows, **options):
+        sl.write_report(model, path, *rows, **options)
+        page.goto(path.as_uri())
+        return page
+
+    yield open_report
+    page.close()
+    assert problems == []
+    assert {url for url in requests if not url.startswith("data:")} == {path.as_uri()}
+
+
+def criterion(page):
+    return float(page.get_attribute("#turn-criterion", "data-exact"))
+
+
+def scatters(page, X, y):
+    """Return the between and within scatter of the two features on show, standardised."""
+    names = (page.inner_text(f"#turn-{axis} option:checked") for axis in ("first", "second"))
+    pair = X[:, [int(name[1:]) for name in names]]
+    pair = (pair - pair.mean(axis=0)) / pair.std(axis=0)
+    within = naive_statistics(pair, y).scatter
+    return pair.T @ pair - within, within
+
+
+@pytest.mark.parametrize("has_rows", [True, False])
+def test_the_slider_gives_fishers_criterion_and_finds_the_best_direction(show, has_rows):
+    X, y = blobs(600, 4, 3)
+    X = X * [1, 1000, 0.01, 5] + 1e4
+    page = show(sl.QDA().fit(as_table(X), y), *([as_table(X), y] if has_rows else []))
+    for choice in (None, "3"):
+        if choice:
+            page.select_option("#turn-first", choice)
+        between, within = scatters(page, X, y)
+        drawings = set()
+        for degrees in (0, 37.5, 120):
+            page.fill("#turn-angle", str(degrees))
+            w = np.array([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
+            assert criterion(page) == pytest.approx(w @ between @ w / (w @ within @ w), rel=1e-7)
+            drawings.add(page.inner_html("#turn-shadow"))
+        assert len(drawings) == 3
+        page.click("#turn-best")
+        assert criterion(page) == pytest.approx(eigvalsh(between, within)[-1], rel=1e-7)
+
+
+def test_a_direction_that_never_varies_within_a_class_is_infinitely_good(show):
+    X, y = blobs(100, 2, 2)
+    X[:, 1] = X[:, 0] + y
+    with pytest.warns(sl.StreamLDAWarning):
+        model = sl.LDA().fit(X, y)
+    page = show(model)
+    page.click("#turn-best")
+    assert page.inner_text("#turn-criterion") == "∞"
+
+
+def test_names_stay_text(show, awkward):
+    name = awkward["label"].unique().sort()[-2].as_py()
+    page = show(sl.LDA().fit(awkward, "label"), awkward, "label", title=name)
+    assert page.evaluate("[window.ran, document.scripts.length]") == [None, 2]
+    assert page.inner_text("h1") == name == "</script><script>window.ran=1</script>"
+    assert {name, "$x$", "<!--\\x1b\\n"} <= set(page.locator("td").all_inner_texts())
+    assert "$x$ col" in page.locator("#turn-first option").all_inner_texts()
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+
+
+@pytest.mark.parametrize("shape", [(2500, 12, 500), (120, 4000, 3)], ids=str)
+def test_a_large_model_gives_a_short_page_that_fits_a_phone(show, shape):
+    n, d, k = shape
+    rng, y = np.random.default_rng(0), np.arange(n) % k
+    X = rng.normal(size=(n, d)) + rng.normal(size=(k, d))[y]
+    page = show(sl.LDA(shrinkage=0.5).fit(X, y), X, y)
+    assert len(page.content()) < 2_000_000
+    assert page.evaluate("document.documentElement.scrollHeight") < 9000
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
