@@ -81,7 +81,8 @@ def _documents(workloads):
     y = generator.integers(10, size=total)
     # Zipf's law, with a tenth of the words shifted to ones typical of the class.
     tokens = (words ** generator.random((total, length))).astype(np.int32)
-    tokens = (tokens + (generator.random(tokens.shape) < 0.1) * y[:, None] * (words // 10)) % words
+    shifts = (y[:, None] + 1) * (words // 11)
+    tokens = (tokens + (generator.random(tokens.shape) < 0.1) * shifts) % words
     owners = np.repeat(np.arange(total), length)
     counts = scipy.sparse.csr_matrix(
         (np.ones(tokens.size), (owners, tokens.ravel())), (total, words)
