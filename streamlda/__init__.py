@@ -27,6 +27,11 @@ _HOMES = {
     "coefficients": "analysis.loadings",
     "scatter_matrices": "analysis.scatter",
     "fisher_criterion": "analysis.scatter",
+    "write_report": "report.page",
+    "cross_validate": "analysis.cross_validation",
+    "default_grid": "analysis.grids",
+    "leave_one_out_proba": "analysis.leave_one_out",
+    "stepwise": "analysis.selection",
     "InputError": "errors",
     "StreamLDAWarning": "errors",
 }

@@ -98,7 +98,7 @@ def _of_batch(predictor: Predictor, batch: Batch) -> Outcomes:
         scores = predictor.scores(block)
         chosen[rows] = predictor.choose_from(scores)
         odds[rows] = scores[:, 1] - scores[:, 0] if n_classes == 2 else 0
-        loss += weights[rows] @ log_losses(scores, truth[rows])
+        loss += float(weights[rows] @ log_losses(scores, truth[rows]))
     unseen: Counter = Counter()
     if known.min() < 0:
         totals = np.bincount(batch.y.codes, weights)[known < 0]
