@@ -151,7 +151,8 @@ def cross_validate(
         settings = settings_of(default_grid(model, total.n_features), model)
         models = _checked_models(model, settings, is_loo)
 
-    refitting, fit_all = Refitting(models, execution), _fit(source if by_rows else total, execution)
+    refitting = Refitting(models, source, execution)
+    fit_all = _fit(source if by_rows else total, execution)
     if parts is None:
         judges = [refitting.judges(fit_all, LeftOut.of)]
     else:

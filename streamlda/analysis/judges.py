@@ -147,7 +147,7 @@ class Panel:
         scores += self.offsets
         count = len(self.settings)
         scores = scores.reshape(len(block) * count, -1)
-        right = scores.argmax(axis=1).reshape(-1, count).T == truth
+        right = truth == scores.argmax(axis=1).reshape(-1, count).T
         losses = log_losses(scores, truth.repeat(count)).reshape(-1, count).T if with_loss else None
         return Verdict(right, losses, _lost(truth))
 

@@ -235,7 +235,7 @@ def leave_one_out_proba(
     return np.concatenate(found)
 
 
-def _posteriors(judge: LeftOut, batch: Batch) -> tuple[Floats, Floats]:
+def _posteriors(judge: LeftOut, batch: Batch) -> tuple[Floats, NDArray]:
     batch = training_rows(batch, judge.encoding.features)
     proba = np.empty((len(batch), len(judge.classes)))
     if not len(batch):

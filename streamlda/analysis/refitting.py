@@ -19,16 +19,18 @@ from streamlda.stats.moments import DETAIL, WIDE
 Fit = Callable[[Discriminant], Discriminant]
 
 
+def may_iterate(model: Discriminant, source: Source) -> bool:
+    """Whether the sparse columns are so many that a fit may solve by passes over the rows."""
+    buckets = sum(as_features(model.features).buckets.values())
+    is_wide = buckets >= WIDE or (source.is_sparse and source.n_features >= WIDE)
+    return is_wide and isinstance(model, IterativeDiscriminant) and model.keeps() != "diagonal"
+
+
 def needs_rows(models: list[Discriminant], source: Source) -> bool:
     """Whether one set of statistics may not be enough to solve all the models."""
-    buckets = sum(as_features(models[0].features).buckets.values())
-    # On very many sparse columns, a fit makes passes in place of holding the covariance.
-    may_iterate = buckets >= WIDE or (source.is_sparse and source.n_features >= WIDE)
     return any(
         isinstance(model, MappedDiscriminant)
-        or (
-            may_iterate and isinstance(model, IterativeDiscriminant) and model.keeps() != "diagonal"
-        )
+        or may_iterate(model, source)
         or model._extra_pass() is not None
         or model.features is not models[0].features
         for model in models
@@ -40,6 +42,7 @@ class Refitting:
     """Turns unfitted `models` into judges. `failures` holds the settings that cannot be fitted."""
 
     models: list[Discriminant]
+    source: Source
     execution: Execution
     failures: dict[int, InputError] = field(default_factory=dict)
     held: int = 0
@@ -56,7 +59,7 @@ class Refitting:
             if setting in self.failures:
                 continue
             try:
-                if fitted is None or not _can_become(fitted, model):
+                if fitted is None or not _can_become(fitted, model, self.source):
                     fitted = fit(copy.copy(model))
                 else:
                     _become(fitted, model)
@@ -81,11 +84,10 @@ def _size(value: object) -> int:
     return sum(memoryview(buffer).nbytes for buffer in buffers)
 
 
-def _can_become(fitted: Discriminant, model: Discriminant) -> bool:
+def _can_become(fitted: Discriminant, model: Discriminant, source: Source) -> bool:
     """Whether solving the fitted model's statistics again gives what fitting `model` would."""
     return (
-        model._extra_pass() is None
-        and fitted._extra_pass() is None
+        not any(side._extra_pass() or may_iterate(side, source) for side in (fitted, model))
         and DETAIL.index(fitted.stats_.keeps) >= DETAIL.index(model.keeps())
         and all(getattr(fitted, name) is getattr(model, name) for name in model._FIXED_BY_FIT)
     )

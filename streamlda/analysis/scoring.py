@@ -67,7 +67,8 @@ class Scoring:
 
     def reduce(self, batches: Iterator[Batch]) -> Hits:
         count, sizes = self.n_settings, (len(self.judges), len(self.classes) + 1)
-        hits = Hits(*map(np.zeros, [*((count, size) for size in sizes), *sizes, count, count]))
+        shapes = [*((count, size) for size in sizes), *((size,) for size in (*sizes, count, count))]
+        hits = Hits(*(np.zeros(shape) for shape in shapes))
         step = max(_VERDICTS // count, 1)
         for batch in batches:
             batch = with_weight(batch) if self.folds else training_rows(batch, self.features)
@@ -90,7 +91,7 @@ class Scoring:
         np.add.at(hits.by_class, present, np.add.reduceat(weights, starts))
         hits.by_fold[fold] += weights.sum()
         for judge in self.judges[fold]:
-            truth, settings = batch.y.positions_in(judge.classes), judge.settings
+            truth, settings = batch.y.positions_in(judge.classes), np.array(judge.settings)
             right, lost = np.empty((len(settings), len(batch)), bool), 0
             for rows, block in judge.encoding.blocks(batch, judge.width):
                 verdict = judge(block, truth[rows], weights[rows], self.with_loss)

@@ -1,7 +1,7 @@
 """`stepwise`: choose variables by Wilks' lambda, with sweeps of the scatter matrices."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, eigvalsh, lapack
@@ -130,11 +130,15 @@ class _Sweeps:
         sizes = np.array([len(swept) for swept in self.swept.values()], np.intp)
         if len(idle := inside[sizes == 0]):
             return _Test(int(idle[-1]), 0.0, 0, float(self.freedom), 1.0)
-        logs = np.array([_log_ratio(self.total, self.within, at, -1) for at in self.swept.values()])
+        blocks = list(self.swept.values())
+        first = np.array([block[0] for block in blocks], np.intp)
+        logs = np.log((self.total[first, first] / self.within[first, first]).clip(_DEPENDENT, 1))
+        for at in np.flatnonzero(sizes > 1).tolist():
+            logs[at] = _log_ratio(self.total, self.within, blocks[at], -1)
         return self._extreme(inside, logs, sizes, self.freedom + sizes, strongest=False)
 
     def _extreme(
-        self, variables: Indices, logs: Floats, sizes: Indices, freedom: object, strongest: bool
+        self, variables: Indices, logs: Floats, sizes: Indices, freedom: Any, strongest: bool
     ) -> _Test | None:
         if not len(variables):
             return None
@@ -168,13 +172,10 @@ class _Sweeps:
 
 def _log_ratio(smaller: Floats, larger: Floats, features: Indices, sign: int = 1) -> float:
     """Return the log of the ratio of the determinants of two matrices' blocks."""
-    if len(features) == 1:
-        ratios = np.array([smaller[features[0], features[0]] / larger[features[0], features[0]]])
-    elif len(features):
-        block = np.ix_(features, features)
-        ratios = eigvalsh(sign * smaller[block], sign * larger[block], check_finite=False)
-    else:
+    if not len(features):
         return 0.0
+    block = np.ix_(features, features)
+    ratios = eigvalsh(sign * smaller[block], sign * larger[block], check_finite=False)
     return float(np.log(ratios.clip(_DEPENDENT, 1)).sum())
 
 

@@ -227,3 +227,16 @@ def test_folds_that_cannot_fit_in_memory_are_refused_before_reading():
     X = np.broadcast_to(np.nan, (10_000, 1000))
     with pytest.raises(sl.InputError, match="50 folds would need"):
         sl.cross_validate(sl.LDA(), X, np.arange(10_000) % 2, folds=50, memory="1GB")
+
+
+def test_a_cluster_gives_the_same_results(folder):
+    from distributed import Client
+
+    source, grid = sl.read(folder, label="label"), {"shrinkage": [0, 0.5]}
+    options = {"processes": False, "n_workers": 1, "dashboard_address": None}
+    with Client(**options) as client:
+        for folds in (3, "loo"):
+            found = sl.cross_validate(sl.LDA(), source, grid=grid, folds=folds, client=client)
+            assert found.table == sl.cross_validate(sl.LDA(), source, grid=grid, folds=folds).table
+        evaluation = sl.evaluate(found.best_model, source, client=client)
+    assert evaluation.accuracy == found.best_model.score(source)

@@ -45,11 +45,20 @@ def test_results_equal_rs(name):
 
 
 def test_each_dimension_is_tested_as_in_statsmodels():
-    X, y = blobs(60, 5, 4)
+    # Its degrees of freedom depend on the order of the two sides, unless they are equally wide.
+    X, y = blobs(60, 3, 4)
     known = CanCorr(np.eye(4)[y][:, 1:], X).corr_test().stats.to_numpy(float)
     found = sl.canonical_correlations(sl.LDA().fit(X, y))
     columns = found.correlations, found.wilks, found.num_df, found.den_df, found.F, found.p
     assert_allclose(np.column_stack(columns), known, rtol=1e-8)
+
+
+def test_the_last_dimension_has_the_exact_f_of_a_regression():
+    X, y = blobs(60, 5, 3)
+    found = sl.canonical_correlations(sl.accumulate(X, y))
+    squared = CanCorr(X, np.eye(3)[y][:, 1:]).cancorr[1] ** 2
+    assert (found.num_df[1], found.den_df[1]) == (4, 54)
+    assert found.F[1] == pytest.approx(squared / 4 / ((1 - squared) / 54))
 
 
 def test_constant_and_dependent_columns_count_as_absent():
