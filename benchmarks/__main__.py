@@ -8,7 +8,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-from benchmarks import arrays, files, models, processes, results, sweep
+from benchmarks import arrays, family, files, models, processes, results, sweep
 from benchmarks.workloads import Workloads
 
 GROUPS = {
@@ -26,6 +26,7 @@ GROUPS = {
     "cluster": processes.cluster,
     "sparse": models.sparse,
     "fashion": models.fashion,
+    "family_memory": family.memory,
     "wide": models.wide,
     "cross_validate": models.cross_validation,
     "sweep": sweep.sweep,

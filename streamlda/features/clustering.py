@@ -8,7 +8,7 @@ from scipy import sparse
 from streamlda.stats.moments import Floats, Indices
 
 # A kernel basis needs centres that are well spread, not converged.
-_ROUNDS = 3
+_ROUNDS = 2
 # Up to this many distinct rows get a centre each. Beyond, there are two or more rows to a centre.
 _FEW = 32
 _BLOCK_VALUES = 1 << 21

@@ -16,13 +16,14 @@ from streamlda.features.clustering import cluster_centres, dense, squared_length
 from streamlda.features.encoding import Encoding
 from streamlda.features.numbers import surely_usable
 from streamlda.solve.spread import reciprocal_root
-from streamlda.solve.whitening import inverse_factor
 from streamlda.stats.moments import Floats, Moments
 
 KERNELS = ("rbf", "poly")
 
 # A centre is left out if the others reproduce all but this share of its squared length.
-_REDUNDANT = 1e-9
+# What it adds has about that variance, and normalising magnifies rounding by the reciprocal, so
+# the share must be well above the square root of float64's precision.
+_REDUNDANT = 1e-6
 # A large normal sample spans about this many standard deviations.
 _SPAN = 8
 
@@ -77,10 +78,6 @@ class KernelBasis(Basis):
     def gram(self) -> Floats:
         """Return the kernel between the centres, (m, m)."""
         return self._values(self.centres @ self.centres.T, self._lengths)
-
-    def normaliser(self) -> Floats:
-        """Return W with Wᵀ gram W = I, so that kernel values @ W are Nyström's features."""
-        return inverse_factor(self.gram()).T
 
     def _values(self, products: Floats, lengths: Floats) -> Floats:
         """Turn the products u·v into kernel values, given each row's |u|²."""

@@ -7,42 +7,41 @@ from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import pyarrow as pa
 
 from streamlda.engine.accumulation import collect
 from streamlda.engine.accumulator import require_memory
 from streamlda.engine.class_stats import ClassStats
 from streamlda.engine.collecting import with_clip_limits
+from streamlda.engine.covering import covering_sample
 from streamlda.engine.execution import Execution
-from streamlda.engine.sampling import sample
 from streamlda.errors import InputError, listing, warn
-from streamlda.features.basis import Basis, counted_rows
+from streamlda.features.basis import Basis
 from streamlda.features.batch import Batch
 from streamlda.features.kernel import KERNELS, Kernel, KernelBasis, kernel_basis
-from streamlda.features.numbers import check_numbers
 from streamlda.features.options import Features, as_features
 from streamlda.models import notes
 from streamlda.models.cell import fitted
 from streamlda.models.mapped import MappedDiscriminant
-from streamlda.solve.components import projected
 from streamlda.solve.linear import LinearSolution, solve_linear
 from streamlda.solve.options import Estimation, bad_option, check_choice, is_count, is_number
 from streamlda.solve.shrinkage import choose_shrinkage
 from streamlda.solve.spread import Spread
-from streamlda.solve.subspace import solve_along
+from streamlda.solve.subspace import normalised, solve_along
 from streamlda.sources.reading import as_source
 from streamlda.sources.source import Source, Use
 from streamlda.stats.labels import locate
 
 # The sample has this many rows for each centre, and enough to settle the units of the columns.
 ROWS_PER_CENTRE, LEAST_SAMPLE = 4, 4096
+# With less, the weakest directions of a smooth kernel would carry the rounding of the statistics.
+LEAST_SHRINKAGE = 1e-3
 
 
 class KernelLDA(MappedDiscriminant):
     """LDA in the space of a kernel, for classes that no plane separates.
 
-    One pass draws a sample, whose cluster centres are the basis. A second accumulates the kernel
-    values of every row against them, in memory that does not depend on the number of rows.
+    Two quick passes draw a sample, whose cluster centres are the basis. The main one sums the
+    kernel values of every row against them, in memory that does not depend on the number of rows.
 
     Parameters
     ----------
@@ -249,8 +248,7 @@ class KernelLDA(MappedDiscriminant):
         size = min(size, count)
         require_memory(execution, self.keeps(), 2, size, None)
         _require_room(execution, source.prepared(use).n_features, size, count, source.is_sparse)
-        checked = source.map(partial(_usable_rows, features))
-        rows = sample(checked, count, execution, int(self.random_state or 0), use=use)
+        rows = covering_sample(source, count, use, execution, int(self.random_state or 0))
         assert rows.y is not None
         drawn = as_source(rows.X, rows.y.decoded(), rows.weights)
         stats = collect(drawn, "diagonal", features, Execution(1, execution.memory))
@@ -266,18 +264,12 @@ class KernelLDA(MappedDiscriminant):
         if options.shrinkage == 0 and not options.ridge:
             # With no penalty the answer is the same in any coordinates, and these round least.
             return solve_linear(moments, options)
-        spread, normaliser = Spread.of(moments, options), self.basis_.normaliser()
-        narrow = projected(spread, normaliser, per_class=False)
+        spread = Spread.of(moments, options)
+        normaliser, narrow = normalised(spread, self.basis_.gram())
         shrinkage = choose_shrinkage(narrow, self._fourth_moment(execution, source), normaliser)
+        if isinstance(options.shrinkage, str):
+            shrinkage = replace(shrinkage, amount=max(shrinkage.amount, LEAST_SHRINKAGE))
         return solve_along(spread, normaliser, narrow, shrinkage)
-
-
-def _usable_rows(features: Features, batch: Batch) -> Batch:
-    """Check an array's rows before they are drawn, while an error can still say where they are."""
-    batch = counted_rows(batch, features)
-    if not isinstance(batch.X, pa.Table):
-        check_numbers(batch.X, batch.place, allow_nan=features.changes_numbers)
-    return batch
 
 
 def _require_room(

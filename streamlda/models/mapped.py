@@ -23,6 +23,7 @@ from streamlda.models.learning import Learner
 from streamlda.models.linear import LinearDiscriminant
 from streamlda.models.predictors import LinearPredictor
 from streamlda.solve.shrinkage import FourthMoment
+from streamlda.sources.expanded import ExpandedSource
 from streamlda.sources.reading import as_source
 from streamlda.sources.source import Source
 from streamlda.stats.moments import Floats, Keeps
@@ -173,4 +174,6 @@ class MappedPredictor(LinearPredictor):
 
 
 def _mapped(source: Source, basis: Basis) -> Source:
-    return source.transformed(basis.mapped, use_of(basis.encoding), basis.size, repr(basis))
+    use, layout = use_of(basis.encoding), basis.encoding.layout
+    columns = len(layout.variables) or layout.n_features
+    return ExpandedSource(source.prepared(use), basis.mapped, repr(basis), use, basis.size, columns)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamlda.engine.execution import Execution
+from streamlda.engine.machine import single_blas_thread
 from streamlda.errors import InputError, warn
 from streamlda.features.options import Features
 from streamlda.features.subset import SubsetEncoding
@@ -139,7 +140,9 @@ class SparseLDA(LinearDiscriminant):
     def _solve(self, execution: Execution, source: Source | None) -> SparseSolution:
         statistics, second_pass = self._statistics, self._fourth_moment(execution, source)
         penalty = self.alpha, self.max_features
-        solution = solve_sparse(statistics.moments, self._estimation(), *penalty, second_pass)
+        # The descent makes many small BLAS calls, which threads only slow down.
+        with single_blas_thread():
+            solution = solve_sparse(statistics.moments, self._estimation(), *penalty, second_pass)
         if len(solution.support):
             notes.report(statistics, solution.shrinkage, solution.findings)
         else:

@@ -19,13 +19,13 @@ from streamlda.solve.linear import LinearSolution, solve_linear
 from streamlda.solve.options import Estimation
 from streamlda.solve.shrinkage import FourthMoment, Shrinkage, choose_shrinkage
 from streamlda.solve.spread import Spread, add_to_diagonal, reciprocal_root
-from streamlda.solve.subspace import solve_along
+from streamlda.solve.subspace import solve_along, spread_along
 from streamlda.stats.moments import Floats, Indices, Moments
 
 MOST_SELECTED, MOST_BY_DEFAULT = 4096, 1000
 
 # Each penalty is this share of the one before, down to a small share of the first.
-_STEP, _FLOOR = 0.8, 1e-5
+_STEP, _FLOOR = 0.8, 1e-4
 # What a step gains from a feature that entered by chance, in shares of 1/n of the residual.
 _CHANCE_GAIN = 1.0
 # The default stops below the noise: a missed feature costs more accuracy than a false one.
@@ -259,8 +259,5 @@ def _discriminant(spread: Spread, scoring: Scoring, point: Point) -> LinearSolut
     basis = np.zeros((moments.n_features, axes.shape[1]))
     basis[support] = axes * scoring.scale[support, None]
     products = axes.T @ scoring.within(support) @ axes * spread.divisor
-    squares = np.outer(moments.weights / moments.weights.sum(), products.diagonal().clip(0))
-    means = spread.centred_means @ basis
-    along = Moments("pooled", moments.rows, moments.weights, means, 0 * means, squares, products)
-    narrow = Spread.of(along, Estimation(ddof=spread.options.ddof))
+    narrow = spread_along(spread, basis, products, Estimation(ddof=spread.options.ddof))
     return solve_along(spread, basis, narrow, Shrinkage(0.0))

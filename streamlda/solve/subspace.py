@@ -2,11 +2,36 @@
 
 from dataclasses import replace
 
+import numpy as np
+from scipy.linalg import lapack
+
 from streamlda.solve.linear import LinearSolution
+from streamlda.solve.options import Estimation
 from streamlda.solve.shrinkage import Shrinkage
+from streamlda.solve.singular import definite_cholesky
 from streamlda.solve.spread import Spread
 from streamlda.solve.whitening import whiten
-from streamlda.stats.moments import Floats
+from streamlda.stats.moments import Floats, Moments
+
+
+def spread_along(spread: Spread, basis: Floats, scatter: Floats, options: Estimation) -> Spread:
+    """Return the spread of (rows − centre) @ basis, given its within-class scatter."""
+    rows, weights, means = spread.moments.rows, spread.moments.weights, spread.centred_means @ basis
+    # Only the sum of the classes' squares is known, and only their sum is read.
+    squares = np.outer(weights / weights.sum(), scatter.diagonal().clip(0))
+    return Spread.of(Moments("pooled", rows, weights, means, 0 * means, squares, scatter), options)
+
+
+def normalised(spread: Spread, gram: Floats) -> tuple[Floats, Spread]:
+    """Return W with Wᵀ gram W = I, and the spread along it. `gram` is overwritten.
+
+    For kernel values, this gives the statistics of Nyström's features without mapping any row.
+    """
+    factor = definite_cholesky(gram.T)
+    scatter = np.tril(lapack.dsygst(spread.moments.scatter().T, factor, lower=1)[0])
+    scatter += np.tril(scatter, -1).T
+    basis = lapack.dtrtri(factor, lower=1, overwrite_c=1)[0].T
+    return basis, spread_along(spread, basis, scatter, spread.options)
 
 
 def solve_along(

@@ -32,9 +32,18 @@ ONE_PASS = [
     sl.QDA(),
     sl.QDA(pooling=0.3, shrinkage="oas", costs=1 - np.eye(3)),
     sl.QDA(covariance="diagonal"),
+    sl.SparseLDA(max_features=4),
+    sl.SparseLDA(alpha=0.1, shrinkage=0.2, class_weight="balanced"),
 ]
-ESTIMATORS = [*ONE_PASS, sl.LDA(shrinkage="ledoit-wolf")]
+ESTIMATORS = [
+    *ONE_PASS,
+    sl.LDA(shrinkage="ledoit-wolf"),
+    sl.KernelLDA(n_basis=20),
+    sl.KernelLDA(kernel="poly", degree=2, n_basis=20, shrinkage="ledoit-wolf"),
+    sl.HierarchicalLDA(blocks=[[0, 1, 2], [2, 3, 5, 4]]),
+]
 CHECKED = [sl.LDA(), sl.QDA(), sl.LDA(covariance="diagonal")]
+CHECKED += [sl.SparseLDA(), sl.KernelLDA(), sl.HierarchicalLDA()]
 PROJECTING = [estimator for estimator in ESTIMATORS if hasattr(estimator, "transform")]
 
 X, codes = blobs(300, 6, 3)

@@ -54,7 +54,7 @@ def test_rings_are_told_apart_in_any_units(kernel):
     rescaled = X * [1e-4, 1e5] + [3, 1e9]
     found, expected = (sl.KernelLDA(kernel=kernel).fit(R[:400], y[:400]) for R in (rescaled, X))
     assert found.score(rescaled[400:], y[400:]) > 0.98
-    assert_allclose(found.predict_proba(rescaled), expected.predict_proba(X), atol=1e-4)
+    assert_allclose(found.predict_proba(rescaled), expected.predict_proba(X), atol=1e-6)
 
 
 def test_input_sorted_by_class_gives_every_class_its_share_of_centres():
@@ -63,6 +63,15 @@ def test_input_sorted_by_class_gives_every_class_its_share_of_centres():
     basis = sl.KernelLDA(n_basis=200).fit(rows, labels).basis_
     owners = (basis.centres / basis.scale + basis.origin).argmax(axis=1)
     assert np.bincount(owners, minlength=4).min() > 30
+
+
+def test_a_column_that_varies_only_in_a_very_rare_class_is_used():
+    rows, labels = blobs(200_000, 3, 2)
+    labels[-5:] = 2
+    rows = np.column_stack([rows, labels == 2])
+    model = sl.KernelLDA(n_basis=32).fit(rows, labels)
+    assert model.dropped_features_ == []
+    assert model.predict(rows[-5:]).tolist() == [2] * 5
 
 
 @pytest.mark.parametrize("n", [12, 100, 600])

@@ -1,0 +1,56 @@
+"""A source whose rows grow into many more numbers, such as kernel values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from streamlda.features.batch import Batch
+from streamlda.sources.source import MappedSource, Partition
+from streamlda.sources.tables import Plan
+
+# Statistics of fewer features than this are quick to merge, however short the partitions are.
+_COSTLY = 256
+_MOST_IN_A_BUNDLE = 16
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Consecutive partitions that one worker reads."""
+
+    parts: tuple[Partition, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def batches(self) -> Iterator[Batch]:
+        return chain.from_iterable(part.batches() for part in self.parts)
+
+
+@dataclass(frozen=True, repr=False)
+class ExpandedSource(MappedSource):
+    """Rows of `columns` numbers, each changed into `width`.
+
+    Short batches keep the memory flat. They come in long partitions, since each partition costs a
+    merge of width² numbers.
+    """
+
+    columns: int = 1
+
+    def _narrowed(self, plan: Plan) -> Plan:
+        columns, inner = self.columns, self.inner
+        if inner.is_sparse and inner.n_rows and inner.size:
+            # A sparse batch is measured by what it stores.
+            columns = min(columns, inner.size // inner.n_rows // 4)
+        return plan.widened(columns, self.n_features)
+
+    def partitions(self, plan: Plan) -> Iterator[Partition]:
+        most = _MOST_IN_A_BUNDLE if self.n_features >= _COSTLY and not plan.one_batch else 1
+        held, enough = Bundle(()), 4 * self._narrowed(plan).batch_bytes
+        for part in super().partitions(plan):
+            held = replace(held, parts=(*held.parts, part))
+            if len(held.parts) == most or held.size >= enough:
+                yield held
+                held = Bundle(())
+        if held.parts:
+            yield held

@@ -1,0 +1,36 @@
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.parquet as pq
+from scipy import sparse
+
+import streamlda as sl
+from streamlda.sources.expanded import ExpandedSource
+from streamlda.sources.reading import as_source
+from streamlda.sources.source import Use
+from streamlda.sources.tables import Plan
+from tests.support import as_table
+
+PLAN = Plan(batch_bytes=1 << 20)
+
+
+def expanded(source, columns):
+    return ExpandedSource(source.prepared(Use()), replace, "", Use(), 1024, columns)
+
+
+def test_short_batches_come_in_long_partitions_and_in_order(tmp_path):
+    rows = np.arange(40_000.0).reshape(-1, 4)
+    pq.write_table(as_table(rows, np.arange(10_000) % 2), tmp_path / "rows.parquet")
+    source = expanded(sl.read(tmp_path / "rows.parquet", label="label"), 4)
+    parts = [list(part.batches()) for part in source.partitions(PLAN)]
+    batches = [batch for part in parts for batch in part]
+    assert np.concatenate([batch.X["f0"] for batch in batches]).tolist() == rows[:, 0].tolist()
+    assert max(map(len, batches)) * 1024 * 8 < 4 * PLAN.batch_bytes
+    assert len(parts) < len(batches) / 3
+
+
+def test_rows_that_store_little_still_come_in_short_batches():
+    source = expanded(as_source(sparse.eye_array(50_000, format="csr")), 50_000)
+    lengths = [len(batch) for part in source.partitions(PLAN) for batch in part.batches()]
+    assert sum(lengths) == 50_000
+    assert max(lengths) * 1024 * 8 < 4 * PLAN.batch_bytes
