@@ -3,6 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Installs skip bytecode, since most modules are never imported. The rest must then be cached on
+# first use, or every process would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test demo lint bench setup clean
 
 # One BLAS thread a worker: more would only compete for the same cores.
