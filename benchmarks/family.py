@@ -1,14 +1,13 @@
 """The peak memory of the sparse, iterative and kernel fits, each in a process of its own."""
 
-from itertools import repeat
-
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import scipy.sparse
 
 from benchmarks.measuring import run_python, run_streamlda
 from benchmarks.results import Result
-from benchmarks.workloads import FASHION, LABEL, fashion_mnist, write_parquet
+from benchmarks.workloads import FASHION, LABEL, fashion_mnist
 
 _FIT = """
 import sys, numpy as np, scipy.sparse, streamlda as sl
@@ -56,7 +55,7 @@ def _images(workloads):
     usages = []
     for copies in (1, 3):
         path = workloads.scratch / f"images-{copies}.parquet"
-        write_parquet(repeat(table, copies), path)
+        pq.write_table(pa.concat_tables([table] * copies), path, row_group_size=10_000)
         options = "--label", LABEL, "--model", "kernel", "--n-basis", str(size)
         usages.append(run_streamlda("fit", path, *options, "-o", workloads.scratch / "kernel.npz"))
     once, thrice = usages
