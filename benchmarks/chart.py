@@ -29,7 +29,9 @@ def draw(run, path):
     axes.set_ylim(len(shown) - 0.4, -0.6)
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Times as fast. Black mark: target. Orange: missed.", size=9)
+    axes.set_xlabel(
+        "Times as fast. Black: target. Blue: met, or at the limit. Orange: missed.", size=9
+    )
     figure.suptitle(
         "Quick mode: not a measurement" if run.quick else run.machine.split(";")[0], size=10
     )
