@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from streamlda.engine.execution import BASELINE
+
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
 REFERENCE_SETS = (
     "iris",
@@ -82,3 +84,8 @@ def assert_same_statistics(found, expected, tolerance=1e-10):
     np.testing.assert_allclose(
         found.scatter / scale, expected.scatter / scale, rtol=0, atol=tolerance
     )
+
+
+def budget(megabytes):
+    """Return the `memory` that leaves this much for data, beside Python and its libraries."""
+    return BASELINE + megabytes * 1_000_000

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from streamlda.engine.execution import Execution, results_held
 from streamlda.engine.ledger import BLANK, Ledger
@@ -205,5 +206,5 @@ class Accumulator:
 def _copied(design: Design) -> Design:
     weights = None if design.weights is None else design.weights.copy()
     numbers = design.numbers
-    numbers = numbers.copy(order="K") if isinstance(numbers, np.ndarray) else numbers.copy()
+    numbers = numbers.copy() if sparse.issparse(numbers) else np.array(numbers, order="K")
     return Design(design.layout, numbers, design.labels, weights, design.holes, design.codes)

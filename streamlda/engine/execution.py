@@ -9,9 +9,9 @@ from streamlda.engine.machine import available_cores, available_memory
 from streamlda.errors import InputError, MemoryLimitError, size_text
 from streamlda.sources.tables import Plan
 
-# Python with NumPy, SciPy, Arrow, pandas and scikit-learn loaded, before any data.
-BASELINE = 220_000_000
-LARGEST_BATCH, SMALLEST_BATCH = 12 << 20, 1 << 20
+# Python with NumPy, SciPy, Arrow, pandas, Numba and scikit-learn loaded, before any data.
+BASELINE = 320_000_000
+LARGEST_BATCH, SMALLEST_BATCH = 20 << 20, 1 << 20
 # A worker holds a batch as stored, decoded, stacked and ordered, and the next one waits for it.
 BATCH_COPIES = 8
 

@@ -53,7 +53,7 @@ class Batch:
             skipped = Counter(skipped) + Counter({reason: len(self) - len(index)})
         return replace(
             self,
-            X=self.X.take(index) if isinstance(self.X, pa.Table) else self.X[index],
+            X=_take(self.X, index),
             y=None if self.y is None else self.y.take(index),
             weights=None if self.weights is None else self.weights[index],
             place=self.place.take(index),
@@ -71,6 +71,12 @@ class Batch:
             return uniform(self.place.positions(len(self)), seed + (self.salt << 16))
         codes, texts = text_codes(self.groups, plain=True)
         return uniform(text_keys(texts), seed).take(codes)
+
+
+def _take(X: Any, index: Indices) -> Any:
+    if isinstance(X, np.ndarray) and X.flags.c_contiguous:
+        return X.take(index, axis=0)
+    return X.take(index) if isinstance(X, pa.Table) else X[index]
 
 
 def join(batches: list[Batch], name: str = "the sample") -> Batch:

@@ -7,8 +7,20 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from streamlda.stats.dense import subtract_row
 from streamlda.stats.moments import Floats, Indices
+
+
+def subtract_row(block: Floats, row: Floats) -> None:
+    """Subtract `row` from every row of `block`, in place."""
+    repeats = 512 // max(len(row), 1)
+    whole = len(block) - len(block) % max(repeats, 1)
+    if repeats < 8 or not block.size or whole < 16 * repeats or not block.flags.c_contiguous:
+        block -= row
+        return
+    # NumPy pays for each short row it loops over, so join several into one long row.
+    joined = block[:whole].reshape(-1, repeats * len(row))
+    joined -= np.tile(row, repeats)
+    block[whole:] -= row
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from streamlda.errors import InputError, listing, quoted
 from streamlda.features.batch import Batch
@@ -13,11 +14,10 @@ from streamlda.features.columns import NUMERIC_KINDS, Category, categories, kind
 from streamlda.features.numbers import (
     NumberColumns,
     array_as_table,
-    check_numbers,
     number_variables,
-    surely_usable,
 )
 from streamlda.features.options import Features
+from streamlda.stats.columns import Columns, codes_in_use, recoded
 from streamlda.stats.design import Design
 from streamlda.stats.layout import (
     CROWDED,
@@ -82,32 +82,32 @@ class Encoder:
                 return batch, Design(layout, batch.X, batch.y, batch.weights)
             return self.encode(replace(batch, X=array_as_table(batch.X, layout.names)))
         recipe, rows = self._recipe_for(batch.X.schema), as_record_batch(batch.X)
-        matrix, widths = recipe.numbers.stack(rows, batch.place)
-        complete = surely_usable(matrix)
-        if complete and not widths and not recipe.categorical:
+        matrix, holes, widths = recipe.numbers.read(rows, batch.place)
+        if not (holes or widths or recipe.categorical):
             return batch, Design(recipe.layout, matrix, batch.y, batch.weights)
         kinds = recipe.kinds | {name: f"list:{n}" if n else EMPTY for name, n in widths.items()}
         variables = number_variables(recipe.numbers.names, widths)
-        holes: list[Indices] = []
-        if not complete:
-            names = [variable.name for variable in variables]
-            check_numbers(matrix, batch.place, names, allow_nan=True)
-            missing = np.isnan(matrix)
-            if self.features.missing != "flag" and missing.any():
-                return self.encode(self._without_missing(batch, missing, names))
-            matrix, variables, holes = _filled(matrix, missing, variables, kinds)
+        if holes and self.features.missing != "flag":
+            return self.encode(self._without_missing(batch, holes, variables))
+        matrix, variables = _filled(matrix, holes, variables, kinds)
+        gaps = tuple(rows for rows in holes.values() if len(rows) < len(batch))
         codes = []
         for column in recipe.categorical:
             for variable, code in _levelled(rows, column, kinds, recipe.features, batch):
                 variables.append(variable)
                 codes.append(code)
         layout = arranged(kinds, variables)
-        return batch, Design(layout, matrix, batch.y, batch.weights, tuple(holes), tuple(codes))
+        return batch, Design(layout, matrix, batch.y, batch.weights, gaps, tuple(codes))
 
-    def _without_missing(self, batch: Batch, missing: NDArray, names: list[str]) -> Batch:
+    def _without_missing(
+        self, batch: Batch, holes: dict[int, Indices], variables: list[Variable]
+    ) -> Batch:
         if self.features.missing == "error":
-            raise missing_error(batch, missing, names)
-        return batch.where(missing.sum(axis=1) == 0, "missing number")
+            row, column = min((int(rows[0]), j) for j, rows in holes.items())
+            raise missing_error(batch, row, variables[column].name)
+        return batch.take(
+            np.delete(np.arange(len(batch)), np.concatenate([*holes.values()])), "missing number"
+        )
 
     def _recipe_for(self, schema: pa.Schema) -> _Recipe:
         recipe = self._recipe
@@ -126,37 +126,31 @@ class Encoder:
         return recipe
 
 
-def missing_error(batch: Batch, missing: NDArray, names: list[str]) -> InputError:
-    row, column = divmod(int(missing.argmax()), len(names))
+def missing_error(batch: Batch, row: int, name: str) -> InputError:
     problem = 'the value is missing. Fix it, or choose "flag" or "drop" for missing values.'
-    return batch.place.error(row, names[column], problem)
+    return batch.place.error(row, name, problem)
 
 
 def _filled(
-    matrix: NDArray, missing: NDArray, variables: list[Variable], kinds: dict[str, str]
-) -> tuple[NDArray, list[Variable], list[Indices]]:
+    matrix: Any, holes: dict[int, Indices], variables: list[Variable], kinds: dict[str, str]
+) -> tuple[Any, list[Variable]]:
     """Fill each column's holes with a value seen in it. A column of nothing but holes drops out."""
-    if not matrix.flags.writeable:
-        matrix = matrix.copy(order="F")
-    holes: list[Indices] = []
-    kept = {}
-    for j, variable in enumerate(variables):
-        rows, column = np.flatnonzero(missing[:, j]), matrix[:, j]
-        if len(rows) == len(column):
+    columns = matrix.arrays if isinstance(matrix, Columns) else matrix.T
+    kept = dict(enumerate(variables))
+    for j, rows in holes.items():
+        if len(rows) == len(matrix):
+            del kept[j]
             continue
-        if len(rows):
-            # A median of a few values: moving the fill from an outlier would cancel digits.
-            seen = column[: len(rows) + 9]
-            seen = np.sort(seen[seen == seen][:9])
-            column[rows] = fill = seen[len(seen) // 2]
-            variable = variable._replace(fill=float(fill))
-            holes.append(rows)
-        kept[j] = variable
+        # A median of a few values: moving the fill from an outlier would cancel digits.
+        early = rows[rows < np.arange(9, len(rows) + 9)]
+        seen = sorted(np.delete(columns[j][: len(early) + 9], early).tolist())
+        columns[j][rows] = fill = seen[len(seen) // 2]
+        kept[j] = variables[j]._replace(fill=float(fill))
     if len(kept) < len(variables):
         present = {variable.column for variable in kept.values()}
         kinds.update({v.column: EMPTY for v in variables if v.column not in present})
-        matrix = matrix[:, list(kept)]
-    return matrix, list(kept.values()), holes
+        matrix = Columns([columns[j] for j in kept]) if kept else np.empty((len(matrix), 0))
+    return matrix, list(kept.values())
 
 
 def _levelled(
@@ -181,10 +175,10 @@ def _levelled(
 
 
 def _in_use(category: Category) -> tuple[tuple[str | None, ...], Indices]:
-    codes = category.codes.astype(np.intp, copy=False)
-    used = np.flatnonzero(np.bincount(codes)).tolist()
-    levels = sorted_levels(category.levels[at] for at in used)
-    index = {level: at for at, level in enumerate(levels)}
-    lookup = np.zeros(len(category.levels), np.min_scalar_type(len(levels)))
-    lookup[used] = [index[category.levels[at]] for at in used]
-    return levels, lookup.take(codes, mode="clip")
+    used = codes_in_use(category.codes, len(category.levels))
+    present = list(compress(category.levels, used.tolist()))
+    levels = sorted_levels(present)
+    index = dict(zip(levels, range(len(levels)), strict=True))
+    lookup = np.zeros(len(used), np.uint32)
+    lookup[used] = list(map(index.__getitem__, present))
+    return levels, recoded(category.codes, lookup)

@@ -22,9 +22,10 @@ from streamlda.features.numbers import (
     number_variables,
 )
 from streamlda.features.options import Features
-from streamlda.stats.dense import BLOCK_VALUES
 from streamlda.stats.layout import UNUSED, Feature, Layout
 from streamlda.stats.moments import Floats, Indices
+
+BLOCK_VALUES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ class Encoding:
         matrix = matrix[:, slots.stacked_at]
         check_numbers(matrix, batch.place, slots.number_names, allow_nan=True)
         if self.features.missing == "error" and (missing := np.isnan(matrix)).any():
-            raise missing_error(batch, missing, slots.number_names)
+            row, column = divmod(int(missing.argmax()), missing.shape[1])
+            raise missing_error(batch, row, slots.number_names[column])
         levels = slots.level_columns(rows, batch)
         stored = matrix.shape[1] + len(levels)
         for part in _slices(len(batch), max(width, stored), len(self.centre)):

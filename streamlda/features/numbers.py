@@ -11,12 +11,17 @@ from scipy import sparse
 from streamlda.features.columns import as_numbers, list_matrix
 from streamlda.features.options import Features
 from streamlda.features.place import Place
+from streamlda.stats.columns import Columns
 from streamlda.stats.layout import Variable
+from streamlda.stats.moments import Indices
 
 # Sums of the squares of larger numbers can overflow.
 LARGEST = 1e140
 
-_READY = {pa.from_numpy_dtype(np.dtype(code)) for code in "bBhHiIlLqQfd"}
+# From this many rows up, handling each column where it lies beats copying all into a matrix.
+LONG = 8192
+
+_READY = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "bBhHiIlLqQfd"}
 
 
 class NumberColumns:
@@ -40,12 +45,7 @@ class NumberColumns:
         """Return the matrix, after `clip` and `log`, and the width of each list column."""
         if not self.names:
             return np.empty((len(rows), 0)), {}
-        rows = rows if self._is_whole_table else rows.select(self.names)
-        if self._awkward:
-            columns = rows.columns
-            for j in self._awkward:
-                columns[j] = as_numbers(columns[j], self.names[j], place)
-            rows = pa.record_batch(columns, names=self.names)
+        rows = self._typed(rows, place)
         pieces, widths, start = [], {}, 0
         for j in [*self._lists, len(self.names)]:
             if j > start:
@@ -57,6 +57,39 @@ class NumberColumns:
             start = j + 1
         matrix = pieces[0] if len(pieces) == 1 else np.hstack(pieces)
         return self._transformed(matrix, widths), widths
+
+    def read(
+        self, rows: pa.RecordBatch, place: Place
+    ) -> tuple[Any, dict[int, Indices], dict[str, int]]:
+        """Return checked numbers, the rows missing in each column, and the widths of lists.
+
+        A column with missing rows is a copy, which the caller may fill.
+        """
+        changed = self._lists or self._features.limits or self._features.log
+        if len(rows) >= LONG and self.names and not changed:
+            columns = [_values_and_holes(column) for column in self._typed(rows, place).columns]
+            if all(surely_usable(values) for values, _ in columns):
+                holes = {j: gaps for j, (_, gaps) in enumerate(columns) if gaps is not None}
+                return Columns([values for values, _ in columns]), holes, {}
+        matrix, widths = self.stack(rows, place)
+        if surely_usable(matrix):
+            return matrix, {}, widths
+        names = [variable.name for variable in number_variables(self.names, widths)]
+        check_numbers(matrix, place, names, allow_nan=True)
+        missing = np.isnan(matrix)
+        holes = {
+            j: np.flatnonzero(missing[:, j]) for j in np.flatnonzero(missing.any(axis=0)).tolist()
+        }
+        return np.require(matrix, requirements="W"), holes, widths
+
+    def _typed(self, rows: pa.RecordBatch, place: Place) -> pa.RecordBatch:
+        rows = rows if self._is_whole_table else rows.select(self.names)
+        if not self._awkward:
+            return rows
+        columns = rows.columns
+        for j in self._awkward:
+            columns[j] = as_numbers(columns[j], self.names[j], place)
+        return pa.record_batch(columns, names=self.names)
 
     def _transformed(self, matrix: NDArray, widths: dict[str, int]) -> NDArray:
         limits, log = self._features.limits, self._features.log
@@ -71,6 +104,20 @@ class NumberColumns:
                 np.copysign(np.log1p(abs(part)), part, out=part)
             start += part.shape[1]
         return matrix
+
+
+def _values_and_holes(column: pa.Array) -> tuple[NDArray, Indices | None]:
+    if not column.null_count:
+        return column.to_numpy(), None
+    valid, data = column.buffers()
+    start, stop = column.offset, column.offset + len(column)
+    bits = np.unpackbits(
+        ~np.frombuffer(valid, np.uint8)[start // 8 : (stop + 7) // 8], bitorder="little"
+    )
+    holes = np.flatnonzero(bits[start % 8 :][: len(column)].view(bool))
+    values = np.frombuffer(data, _READY[column.type], stop)[start:].copy()
+    values[holes] = 0
+    return values, holes
 
 
 def number_variables(columns: Iterable[str], widths: dict[str, int]) -> list[Variable]:
@@ -99,7 +146,7 @@ def surely_usable(values: NDArray) -> bool:
 
 def check_numbers(X: Any, place: Place, names: Any = None, allow_nan: bool = False) -> None:
     """Raise for the first value that is NaN, infinite or too large, with its row and column."""
-    values = X.data if sparse.issparse(X) else X
+    values = X.data if sparse.issparse(X) else np.asarray(X)
     if surely_usable(values):
         return
     largest = np.float64(LARGEST)

@@ -12,6 +12,7 @@ from pyarrow import types
 from streamlda.errors import InputError, listing
 from streamlda.features.columns import as_numbers, dictionary_codes, is_text, whole
 from streamlda.features.place import Place
+from streamlda.stats.columns import codes_in_use, recoded
 from streamlda.stats.labels import Coded, label_text, objects, typed_labels
 from streamlda.stats.moments import Floats
 
@@ -43,10 +44,11 @@ def code_labels(
 def missing_labels(y: pa.Array, blank: bool = False) -> NDArray[np.bool_] | None:
     """Return which labels are null or NaN, or with `blank` empty text; None if there are none."""
     values = y.dictionary if types.is_dictionary(y.type) else y
+    blank = blank and is_text(values.type) and (len(values) > 64 or "" in values.to_pylist())
     if not (y.null_count or values.null_count or types.is_floating(values.type) or blank):
         return None
     missing = pc.is_null(values, nan_is_null=True)
-    if blank and is_text(values.type):
+    if blank:
         missing = pc.or_kleene(missing, pc.equal(values.cast(pa.large_string()), ""))
     if values is not y:
         if not (y.null_count or missing.true_count):
@@ -87,7 +89,7 @@ def _no_label(place: Place, missing: NDArray[np.bool_]) -> InputError:
 
 def _from_numpy(y: NDArray) -> Coded:
     if not len(y):
-        return Coded(np.zeros(0, np.uint8), y)
+        return Coded(np.zeros(0, np.uint32), y)
     if y.dtype.kind in "US" and len(y) > 256:
         raw = pa.py_buffer(np.ascontiguousarray(y).view(np.uint8))
         codes, values = dictionary_codes(
@@ -107,7 +109,7 @@ def _from_numpy(y: NDArray) -> Coded:
         codes, values = dictionary_codes(pa.array(y))
         return Coded.from_dictionary(codes, values.to_numpy())
     values, codes = np.unique(y, return_inverse=True)
-    return Coded(codes.astype(np.min_scalar_type(len(values))), values)
+    return Coded(codes.astype(np.uint32), values)
 
 
 def _from_arrow(y: pa.Array, from_text: Callable[[list[str]], NDArray]) -> Coded:
@@ -118,11 +120,12 @@ def _from_arrow(y: pa.Array, from_text: Callable[[list[str]], NDArray]) -> Coded
     if types.is_primitive(y.type) or not len(y):
         return _from_numpy(y.to_numpy(zero_copy_only=False))
     codes, values = dictionary_codes(y)
-    used = Coded.from_dictionary(codes, np.arange(len(values)))
-    values = values.take(used.values)
+    used = codes_in_use(codes, len(values))
+    values = values if used.all() else values.filter(used)
     classes = from_text(values.to_pylist()) if is_text(values.type) else values.to_numpy(False)
-    distinct, ranks = np.unique(classes, return_inverse=True)
-    return Coded(ranks.astype(used.codes.dtype).take(used.codes), distinct)
+    lookup = np.zeros(len(used), np.uint32)
+    distinct, lookup[used] = np.unique(classes, return_inverse=True)
+    return Coded(recoded(codes, lookup), distinct)
 
 
 def _from_objects(y: NDArray, place: Place) -> Coded:

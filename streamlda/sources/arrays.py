@@ -198,8 +198,7 @@ def _even_ranges(count: int, step: int, width: int, plan: Plan) -> list[tuple[in
     if count * (width + 16) < 1 << 19 and count <= step:
         return [(0, count)]
     pieces = math.ceil(count / (step if plan.one_batch else 4 * step))
-    if plan.one_batch or pieces > 1 or count >= 4 * width or count > step:
-        pieces = math.ceil(pieces / plan.workers) * plan.workers
+    pieces = math.ceil(pieces / plan.workers) * plan.workers
     size = math.ceil(count / pieces)
     return list(pairwise([*range(0, count, size), count]))
 

@@ -45,4 +45,10 @@ class IpcTable:
         with self._opened() as reader:
             if isinstance(reader, pa.ipc.RecordBatchFileReader):
                 reader = map(reader.get_batch, range(reader.num_record_batches))
-            yield from gathered(reader, request, self.name)
+            yield from gathered(map(_checked, reader), request, self.name)
+
+
+def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """The format has no checksum, and its reader trusts every offset and code."""
+    batch.validate(full=True)
+    return batch

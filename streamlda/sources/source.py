@@ -98,12 +98,6 @@ class Source(ABC):
         """Return a source whose batches pass through `change`, which `note` identifies."""
         return MappedSource(self, change, note)
 
-    def transformed(
-        self, change: Callable[[Batch], Batch], use: Use, width: int, note: str
-    ) -> "Source":
-        """Return a source of dense rows of `width` features, made from rows read for `use`."""
-        return MappedSource(self.prepared(use), change, note, use, width)
-
     def split(self, share: float, seed: int = 0) -> "tuple[Source, Source]":
         """Return the rows to train on and about `share` of the rows to test on.
 

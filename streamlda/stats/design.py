@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
+from streamlda.stats.columns import Columns
 from streamlda.stats.dense import keep_rows, reduce_dense
 from streamlda.stats.labels import Coded
 from streamlda.stats.layout import Layout
@@ -25,7 +25,7 @@ class Design:
 
     Attributes
     ----------
-    numbers : (n, m) array or CSR matrix, with the layout's fills in place of missing values.
+    numbers : (n, m) array, `Columns` or CSR matrix, with fills in place of missing values.
     holes : for each of the layout's flagged numbers, the rows where it is missing.
     codes : for each of the layout's categories, every row's index into its levels.
     """
@@ -69,7 +69,7 @@ class Design:
             with np.errstate(invalid="ignore", over="ignore"):
                 moments = with_thin(moments, dense, thin, codes, self.weights)
         if as_rows:
-            full = dense if thin is None else np.hstack([dense, thin.matrix().toarray()])
+            full = np.asarray(dense) if thin is None else np.hstack([dense, thin.dense()])
             moments = replace(
                 moments, keeps=keeps, kept=keep_rows(moments, full, codes, self.weights)
             )
@@ -79,8 +79,9 @@ class Design:
         with np.errstate(invalid="ignore", over="ignore"):
             return statistics.refilled() if self.holes else statistics
 
-    def _split(self) -> tuple[NDArray, Thin | None, Indices | None]:
+    def _split(self) -> tuple[Any, Thin | None, Indices | None]:
         """Return the dense and the mostly zero features, and where each feature is among them."""
+        dense: Any
         count = len(self)
         sizes = [len(variable.levels or ()) for variable in self.layout.categories]
         if sparse.issparse(self.numbers):
@@ -102,7 +103,8 @@ class Design:
         order[dense.shape[1] + np.concatenate([moved, left])] = order[dense.shape[1] :][
             : len(heavy)
         ]
-        dense = np.concatenate([dense.T, loose[:, moved].T.toarray()]).T
+        own = dense.arrays if isinstance(dense, Columns) else dense.T
+        dense = Columns([*own, *loose[:, moved].T.toarray(order="C")])
         return dense, Thin(loose[:, left], self.codes, sizes), order
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamlda.errors import InputError, listing
+from streamlda.stats.columns import codes_in_use, recoded
 from streamlda.stats.moments import Indices
 
 # No leading zeros and no exponent: "01" and "1e3" are codes, not numbers.
@@ -26,22 +27,21 @@ class Coded:
     @classmethod
     def from_dictionary(cls, codes: Indices, values: NDArray) -> "Coded":
         """Code labels whose `values` may be unsorted, repeated or unused."""
-        used = np.bincount(codes, minlength=len(values)) > 0
-        distinct, ranks = np.unique(values[used], return_inverse=True)
-        small = np.min_scalar_type(max(len(distinct) - 1, 0))
-        if len(distinct) == len(values) and (ranks[1:] > ranks[:-1]).all():
-            return cls(codes.astype(small), distinct)
-        lookup = np.zeros(len(values), small)
+        used = codes_in_use(codes, len(values))
+        distinct, ranks = values[used], np.arange(np.count_nonzero(used))
+        if not (distinct[1:] > distinct[:-1]).all():
+            distinct, ranks = np.unique(distinct, return_inverse=True)
+        lookup = np.zeros(len(values), np.uint32)
         lookup[used] = ranks
-        return cls(lookup.take(codes), distinct)
+        return cls(recoded(codes, lookup), distinct)
 
     @classmethod
     def concatenate(cls, parts: "list[Coded]") -> "Coded":
         values = parts[0].values
         for part in parts[1:]:
             values = unite(values, part.values)
-        small = np.min_scalar_type(len(values))
-        return cls(np.concatenate([p.positions_in(values).astype(small) for p in parts]), values)
+        codes = [p.codes if _same(p.values, values) else p.positions_in(values) for p in parts]
+        return cls(np.concatenate(codes, dtype=np.uint32, casting="unsafe"), values)
 
     def __len__(self) -> int:
         return len(self.codes)

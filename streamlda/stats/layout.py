@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -40,13 +40,17 @@ class Feature(NamedTuple):
 
 def sorted_levels(levels: Iterable[str | None]) -> tuple[str | None, ...]:
     """Return distinct levels: whole numbers by value, then text, then the missing level."""
+    return _sorted_levels(frozenset(levels))
 
+
+@lru_cache(maxsize=256)
+def _sorted_levels(levels: frozenset[str | None]) -> tuple[str | None, ...]:
     def key(level: str | None) -> tuple[int, int, str]:
         if level is None:
             return 2, 0, ""
         return (0, len(level), level) if level.isdecimal() else (1, 0, level)
 
-    return tuple(sorted(set(levels), key=key))
+    return tuple(sorted(levels, key=key))
 
 
 @dataclass(frozen=True)
@@ -84,17 +88,20 @@ class Layout:
         return [variable for variable in self.variables if variable.levels is not None]
 
     @cached_property
-    def features(self) -> list[Feature]:
+    def _expanded(self) -> tuple[list[Feature], dict[Feature, int]]:
+        numbers, flags = (tuple(v.name for v in part) for part in (self.numbers, self.flagged))
         if not self.named:
-            return [Feature(f"x{j}", "value") for j in range(self.width)]
-        features = [Feature(v.name, "value") for v in self.numbers]
-        features += [Feature(v.name, "flag") for v in self.flagged]
-        features += [Feature(v.name, "level", at) for v in self.categories for at in v.levels or ()]
-        return features if self.chosen is None else [features[j] for j in self.chosen]
+            numbers = tuple(f"x{j}" for j in range(self.width))
+        categories = tuple((v.name, v.levels or ()) for v in self.categories)
+        return _expand(numbers, flags, categories, self.chosen)
 
-    @cached_property
+    @property
+    def features(self) -> list[Feature]:
+        return self._expanded[0]
+
+    @property
     def positions(self) -> dict[Feature, int]:
-        return {feature: j for j, feature in enumerate(self.features)}
+        return self._expanded[1]
 
     @property
     def n_features(self) -> int:
@@ -186,6 +193,21 @@ class Layout:
         )
         chosen = None if saved["chosen"] is None else tuple(saved["chosen"])
         return cls(dict(saved["kinds"]), variables, saved["width"], chosen)
+
+
+# Batch after batch has the same features, with only the fills changed.
+@lru_cache(maxsize=16)
+def _expand(
+    numbers: tuple[str, ...],
+    flags: tuple[str, ...],
+    categories: tuple[tuple[str, tuple[str | None, ...]], ...],
+    chosen: tuple[int, ...] | None,
+) -> tuple[list[Feature], dict[Feature, int]]:
+    features = [Feature(name, "value") for name in numbers]
+    features += [Feature(name, "flag") for name in flags]
+    features += [Feature(name, "level", level) for name, levels in categories for level in levels]
+    features = features if chosen is None else [features[j] for j in chosen]
+    return features, {feature: j for j, feature in enumerate(features)}
 
 
 def is_crowded(levels: tuple[str | None, ...] | None, limit: int | None) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,7 +87,9 @@ def _positions(layout: Layout, names: list[str], role: str) -> Indices:
 
 
 def _rearranged(moments: Moments, old: Layout, new: Layout) -> Moments:
-    moments = moments.select(np.array([old.positions.get(f, -1) for f in new.features], np.intp))
+    if old.features is not new.features:
+        index = list(map(old.positions.get, new.features, repeat(-1)))
+        moments = moments.select(np.array(index, np.intp))
     known = {variable.name: variable for variable in old.variables}
     absent = [variable for variable in new.variables if variable.name not in known]
     if absent:

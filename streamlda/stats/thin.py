@@ -1,14 +1,17 @@
 """The kernel for mostly zero features: sparse columns, missing flags and category levels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from streamlda.stats.columns import Columns, column_table, plain
+from streamlda.stats.dense import aligned_zeros, n_matrices
 from streamlda.stats.moments import Floats, Indices, Moments
 
 
@@ -19,15 +22,6 @@ def flag_matrix(holes: Sequence[Indices], count: int) -> Any:
     return sparse.csc_array(entries, shape=(count, len(holes)))
 
 
-def one_hot(codes: Sequence[Indices], sizes: list[int], count: int) -> Any:
-    """Return the categories as one CSR matrix with a column for each level."""
-    columns = np.empty((len(codes), count), np.int32)
-    for row, code, offset in zip(columns, codes, np.cumsum([0, *sizes]), strict=False):
-        np.add(code, offset, out=row, casting="unsafe")
-    edges = np.arange(count + 1, dtype=np.int32) * np.int32(len(codes))
-    return sparse.csr_array((np.ones(columns.size), columns.T.ravel(), edges), (count, sum(sizes)))
-
-
 @dataclass(frozen=True)
 class Thin:
     """Mostly zero features: the columns of a sparse matrix, then the levels of categories."""
@@ -36,100 +30,68 @@ class Thin:
     codes: tuple[Indices, ...]
     sizes: list[int]
 
-    def matrix(self) -> Any:
-        return sparse.hstack([self.loose, one_hot(self.codes, self.sizes, self.loose.shape[0])])
+    @property
+    def edges(self) -> list[int]:
+        """Where each category's levels start among the features, and where the last ones end."""
+        return np.cumsum([self.loose.shape[1], *self.sizes]).tolist()
 
-    def take(self, rows: Indices) -> "Thin":
-        return Thin(self.loose[rows], tuple(code[rows] for code in self.codes), self.sizes)
+    def levels(self) -> NDArray[np.uint32]:
+        """Return the feature that is 1, for each category and row."""
+        levels = np.empty((len(self.codes), self.loose.shape[0]), np.uint32)
+        for row, code, offset in zip(levels, self.codes, self.edges, strict=False):
+            np.add(code, np.uint32(offset), out=row, casting="unsafe")
+        return levels
 
-    def class_sums(
-        self, labels: Indices, n_classes: int, weights: Floats | None
-    ) -> tuple[Floats, Floats]:
-        """Return Σ w x and Σ w x² for each class."""
-        entries = self.loose.tocoo()
-        cells = labels.take(entries.row).astype(np.intp) * entries.shape[1] + entries.col
-        terms = entries.data if weights is None else entries.data * weights.take(entries.row)
-        sums, squares = (
-            np.bincount(cells, values, n_classes * entries.shape[1]).reshape(n_classes, -1)
-            for values in (terms, terms * entries.data)
-        )
-        counts = [
-            _cross_table(labels, n_classes, code, size, weights)
-            for code, size in zip(self.codes, self.sizes, strict=True)
-        ]
-        return np.hstack([sums, *counts], dtype=float), np.hstack([squares, *counts], dtype=float)
-
-    def products(self, residuals: Floats, weights: Floats | None) -> tuple[Floats, Floats]:
-        """Return Σ w x rᵀ with the dense `residuals` r, and Σ w x xᵀ but for its diagonal."""
-        count, first = self.loose.shape
-        levels = one_hot(self.codes, self.sizes, count)
-        weighted = self.loose.T if weights is None else self.loose.T.multiply(weights).tocsr()
-        edges = np.cumsum([first, *self.sizes])
-        gram = np.zeros((edges[-1], edges[-1]))
-        if first:
-            gram[:first, :first] = (weighted @ self.loose).toarray()
-            gram[:first, first:] = (weighted @ levels).toarray()
-            gram[first:, :first] = gram[:first, first:].T
-        # Two categories meet in a table of counts, so the cost follows columns, not levels.
-        for a, b in combinations(range(len(self.codes)), 2):
-            table = _cross_table(
-                self.codes[a], self.sizes[a], self.codes[b], self.sizes[b], weights
-            )
-            gram[edges[a] : edges[a + 1], edges[b] : edges[b + 1]] = table
-            gram[edges[b] : edges[b + 1], edges[a] : edges[a + 1]] = table.T
-        if weights is not None:
-            levels.data = np.repeat(weights, len(self.codes))
-        return np.vstack([weighted @ residuals, levels.T @ residuals]), gram
-
-
-def _cross_table(
-    a: Indices, a_size: int, b: Indices, b_size: int, weights: Floats | None
-) -> NDArray:
-    cells = np.multiply(a, b_size, dtype=np.min_scalar_type(-a_size * b_size - 1), casting="unsafe")
-    np.add(cells, b, out=cells, casting="unsafe")
-    return np.bincount(cells, weights, a_size * b_size).reshape(a_size, b_size)
+    def dense(self) -> Floats:
+        full = np.pad(self.loose.toarray(), [(0, 0), (0, sum(self.sizes))])
+        full[np.arange(len(full)), self.levels()] = 1
+        return full
 
 
 def with_thin(
-    moments: Moments, dense: NDArray, thin: Thin, labels: Indices, weights: Floats | None
+    moments: Moments, dense: NDArray | Columns, thin: Thin, labels: Indices, weights: Floats | None
 ) -> Moments:
-    """Extend the moments of the dense features with the mostly zero ones, never densified."""
-    sums, raw = thin.class_sums(labels, moments.n_classes, weights)
+    """Extend the moments of the dense features with the mostly zero ones, never densified.
+
+    A row costs the square of its entries, so the time follows the columns and not their levels.
+    """
+    from streamlda.stats.compiled import BLOCK, LANES, add_thin
+
+    (n_classes, width), edges, loose = moments.means.shape, thin.edges, thin.loose.tocsr()
+    matrices, size = n_matrices(moments.keeps, n_classes), edges[-1]
+    sums, raw = np.zeros((2, n_classes, size))
+    padded = math.ceil(width / LANES) * LANES
+    cross, gram = aligned_zeros(matrices, size, padded), np.zeros((matrices, size, size))
+    table, _alive = column_table(dense)
+    rows = table, plain(labels, np.uint32), plain(weights, float), moments.means, thin.levels()
+    entries = (
+        plain(loose.indptr, np.uint64),
+        plain(loose.indices, np.uint32),
+        plain(loose.data, float),
+    )
+    add_thin(*rows, *entries, aligned_zeros(BLOCK // 2, padded), sums, raw, cross, gram)
+    cross = cross[:, :, :width]
+    raw[:, edges[0] :] = sums[:, edges[0] :]
     means = sums / moments.weights[:, None]
     squares = raw - sums * means
     # Uncentred sums leave rounding where a feature is constant within a class.
-    squares[np.isfinite(raw) & (squares <= 1e-12 * raw)] = 0
+    constant = np.isfinite(raw) & (squares <= 1e-12 * raw)
+    squares[constant] = 0
+    means[:, edges[0] :][constant[:, edges[0] :] & (sums[:, edges[0] :] > 0)] = 1
 
-    def scatter(own: Floats, classes: slice, rows: Indices | None) -> Floats:
-        at = slice(None) if rows is None else rows
-        residuals = moments.means.take(labels[at], axis=0)
-        np.subtract(dense[at], residuals, out=residuals)
-        part = thin if rows is None else thin.take(rows)
-        cross, gram = part.products(residuals, None if weights is None else weights[at])
-        cross -= sums[classes].T @ moments.residues[classes]
-        pull = sums[classes] / np.sqrt(moments.weights[classes])[:, None]
-        gram -= pull.T @ pull
-        diagonal = squares[classes].sum(axis=0)
-        np.fill_diagonal(gram, diagonal)
-        # A level that nearly every row has cancels to noise. Its products are minus the others'.
-        for low, high in pairwise(np.cumsum([thin.loose.shape[1], *thin.sizes])):
-            top = low + sums[classes, low:high].sum(axis=0).argmax()
-            cross[top] = gram[top] = gram[:, top] = 0
-            cross[top] = -cross[low:high].sum(axis=0)
-            gram[top] = gram[:, top] = -gram[low:high].sum(axis=0)
-            gram[top, top] = -gram[top, low:high].sum()
-        constant = diagonal == 0
-        cross[constant] = gram[constant] = gram[:, constant] = 0
-        return np.block([[own, cross.T], [cross, gram]]) if len(own) else gram
-
-    products = moments.products
-    if products is not None and products.ndim == 2:
-        products = scatter(products, slice(None), None)
-    elif products is not None:
-        members = np.split(np.argsort(labels, kind="stable"), np.cumsum(moments.rows)[:-1])
-        products = np.stack(
-            [scatter(products[k], slice(k, k + 1), m) for k, m in enumerate(members)]
-        )
+    products = None
+    if moments.products is not None:
+        products = np.empty((matrices, width + size, width + size))
+        products[:, :width, :width] = moments.products
+        for at, whole in enumerate(products):
+            own = slice(at, at + 1) if moments.keeps == "per_class" else slice(None)
+            cross[at] -= sums[own].T @ moments.residues[own]
+            whole[width:, :width], whole[:width, width:] = cross[at], cross[at].T
+            pull = sums[own] / np.sqrt(moments.weights[own])[:, None]
+            np.add(gram[at], gram[at].T, out=whole[width:, width:])
+            whole[width:, width:] -= np.matmul(pull.T, pull, out=gram[at])
+            _make_exact(whole, width, edges, sums[own].sum(axis=0), squares[own].sum(axis=0))
+        products = products if moments.keeps == "per_class" else products[0]
     return replace(
         moments,
         means=np.hstack([moments.means, means]),
@@ -137,3 +99,18 @@ def with_thin(
         squares=np.hstack([moments.squares, squares]),
         products=products,
     )
+
+
+def _make_exact(
+    scatter: Floats, first: int, edges: list[int], sums: Floats, squares: Floats
+) -> None:
+    """Set the diagonal of the thin features, which start at `first`, and what is known exactly."""
+    np.fill_diagonal(scatter[first:, first:], squares)
+    # A level that nearly every row has cancels to noise. Its products are minus the others'.
+    for low, high in pairwise(edges):
+        top, levels = first + low + sums[low:high].argmax(), slice(first + low, first + high)
+        scatter[top] = scatter[:, top] = 0
+        scatter[top] = scatter[:, top] = -scatter[levels].sum(axis=0)
+        scatter[top, top] = -scatter[top, levels].sum()
+    constant = first + np.flatnonzero(squares == 0)
+    scatter[constant] = scatter[:, constant] = 0

@@ -13,7 +13,7 @@ from sklearn import metrics
 
 import streamlda as sl
 from streamlda.analysis.ranking import QUANTILES, Ranking, Sketch
-from tests.support import as_table, blobs, reference
+from tests.support import as_table, blobs, budget, reference
 
 
 def imbalanced(n=4000, seed=0):
@@ -105,7 +105,7 @@ def test_tied_and_weighted_scores_rank_as_in_scikit_learn(rows):
 def test_many_partitions_give_the_measures_of_one():
     X, y = blobs(600_000, 2, 2)
     model = sl.LDA().fit(X, y)
-    found = sl.evaluate(model, X, y, memory="230MB")
+    found = sl.evaluate(model, X, y, memory=budget(10))
     assert found.auc == pytest.approx(
         metrics.roc_auc_score(y, model.decision_function(X)), abs=1e-4
     )

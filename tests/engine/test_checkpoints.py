@@ -13,11 +13,11 @@ import zarr
 
 import streamlda as sl
 from streamlda.engine import checkpoint as checkpoints
-from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
+from tests.support import as_table, assert_same_statistics, blobs, budget, naive_statistics
 
 X, Y = blobs(60_000, 3, 3)
 # This budget gives small batches, so that these rows make several partitions.
-SMALL = {"memory": "229MB", "n_jobs": 1}
+SMALL = {"memory": budget(9), "n_jobs": 1}
 
 
 class Counter:
@@ -132,11 +132,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(packed, tmp_path, monkeypa
 KILLER = """
 import os, random, signal, sys, time
 import streamlda as sl
-import streamlda.engine.accumulation, streamlda.sources.text.opening
+import streamlda.sources.text.opening
 from streamlda.engine import checkpoint
 
 checkpoint.INTERVAL_SECONDS = checkpoint.WORK_PER_SAVE = 0
 random.seed(0)
+sl.accumulate([[0.0], [1.0]], [0, 1])  # Loads the kernels.
 
 def slowly(batch):
     time.sleep(0.01)
@@ -144,7 +145,7 @@ def slowly(batch):
 
 def fit(run):
     source = sl.read("logs", label="label").map(slowly)
-    sl.accumulate(source, checkpoint="progress.npz", memory="290MB").save(f"run-{run}.npz")
+    sl.accumulate(source, checkpoint="progress.npz", memory=int(sys.argv[1])).save(f"run-{run}.npz")
 
 kills = runs = 0
 while kills < 20:
@@ -168,24 +169,35 @@ def test_twenty_kills_each_followed_by_a_rerun(tmp_path, packed):
     packed.rename(tmp_path / "logs" / packed.name)
     for at in range(6):
         pq.write_table(as_table(X + at, Y), tmp_path / f"logs/{at}.parquet", row_group_size=5000)
-    subprocess.run([sys.executable, "-c", KILLER], cwd=tmp_path, check=True, timeout=120)
-    whole = sl.accumulate(sl.read(tmp_path / "logs", label="label"), memory="290MB")
+    subprocess.run(
+        [sys.executable, "-c", KILLER, str(budget(70))], cwd=tmp_path, check=True, timeout=120
+    )
+    whole = sl.accumulate(sl.read(tmp_path / "logs", label="label"), memory=budget(70))
     assert whole.n_rows == 7 * len(Y)
     for path in [tmp_path / "run-last.npz", *tmp_path.glob("run-*.npz")]:
         assert sl.load(path).n_rows == whole.n_rows
         np.testing.assert_array_equal(sl.load(path).scatter, whole.scatter)
 
 
+EAGER = """
+import runpy, streamlda.engine.checkpoint
+streamlda.engine.checkpoint.INTERVAL_SECONDS = 0
+runpy.run_module("streamlda", run_name="__main__")
+"""
+
+
 def test_ctrl_c_keeps_the_progress_of_the_command(tmp_path, packed):
     packed.write_bytes(packed.read_bytes() * 60)
-    command = [sys.executable, "-m", "streamlda", "fit", packed.name, "--label", "label"]
+    command = [sys.executable, "-c", EAGER, "fit", packed.name, "--label", "label"]
     command += ["--checkpoint", "progress.npz", "-o", "model.npz"]
     pipes = {"cwd": tmp_path, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, **pipes) as process:
-        while not (tmp_path / "progress.npz").exists():
+        # The first checkpoint is empty, and the second holds rows.
+        sizes = set()
+        while len(sizes) < 2:
             assert process.poll() is None
+            sizes |= {path.stat().st_size for path in tmp_path.glob("progress.npz")}
             time.sleep(0.005)
-        time.sleep(0.4)
         process.send_signal(signal.SIGINT)
         assert "Run the same command" in process.communicate()[1]
     assert process.returncode == 130

@@ -14,7 +14,7 @@ from distributed import Client, LocalCluster
 
 import streamlda as sl
 from streamlda.cli.main import main
-from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
+from tests.support import as_table, assert_same_statistics, blobs, budget, naive_statistics
 
 X, Y = blobs(60_000, 3, 3)
 EXPECTED = naive_statistics(X, Y)
@@ -52,7 +52,7 @@ def test_workers_read_every_format(client, folder, name):
         return batch
 
     source = sl.read(folder / name, label="label")
-    stats = sl.accumulate(source.map(elsewhere), client=client, memory="229MB")
+    stats = sl.accumulate(source.map(elsewhere), client=client, memory=budget(9))
     assert_same_statistics(stats, EXPECTED)
     assert stats.ledger == sl.accumulate(source).ledger
 
@@ -77,7 +77,7 @@ def test_the_commands_use_a_scheduler(client, folder, tmp_path, capsys):
 def test_a_workers_error_arrives_as_it_is(client, folder, tmp_path):
     (tmp_path / "bad.csv").write_text((folder / "t.csv").read_text() + "1,oops,3,0\n")
     with pytest.raises(sl.InputError, match=r"bad\.csv, line 60002, column f1"):
-        sl.accumulate(sl.read(tmp_path / "bad.csv", label="label"), client=client, memory="229MB")
+        sl.accumulate(sl.read(tmp_path / "bad.csv", label="label"), client=client, memory=budget(9))
 
 
 def test_killing_a_worker_changes_nothing(client, folder, tmp_path):
@@ -90,8 +90,8 @@ def test_killing_a_worker_changes_nothing(client, folder, tmp_path):
         return batch
 
     source = sl.read(folder / "t.csv", label="label")
-    calm = sl.accumulate(source, client=client, memory="229MB")
-    stats = sl.accumulate(source.map(die_once), client=client, memory="229MB")
+    calm = sl.accumulate(source, client=client, memory=budget(9))
+    stats = sl.accumulate(source.map(die_once), client=client, memory=budget(9))
     assert Path(marker).exists()
     assert_same_statistics(stats, EXPECTED)
     np.testing.assert_array_equal(stats.scatter, calm.scatter)

@@ -14,7 +14,7 @@ from streamlda.engine import machine
 from streamlda.engine.execution import Execution, parse_size
 from streamlda.engine.sampling import sample
 from streamlda.sources.reading import as_source
-from tests.support import blobs
+from tests.support import blobs, budget
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ def test_one_giant_row_group_stays_within_the_budget(tmp_path):
     plain = {"compression": "none", "use_dictionary": False, "row_group_size": len(table)}
     pq.write_table(table, tmp_path / "t.parquet", **plain)
     for command in ("fit t.parquet --label label -o m.npz", "predict m.npz t.parquet -o p.parquet"):
-        words = [sys.executable, "-c", PEAK, *command.split(), "--memory", "350MB"]
+        words = [sys.executable, "-c", PEAK, *command.split(), "--memory", str(budget(130))]
         output = subprocess.run(words, cwd=tmp_path, check=True, capture_output=True).stdout
-        assert int(output.split()[-1]) * 1024 < 350e6
+        assert int(output.split()[-1]) * 1024 < budget(130)
 
 
 def test_a_sample_is_spread_over_sorted_rows_and_can_keep_rare_classes():

@@ -12,6 +12,7 @@ from scipy import sparse
 
 import streamlda as sl
 from streamlda.solve.iterative import conjugate_gradients
+from tests.support import budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to estimate")
 
@@ -64,7 +65,9 @@ def test_equals_the_dense_solve(options):
 
 def test_the_memory_budget_chooses_the_route_for_many_rows():
     rows, labels = documents(3000, 2100)
-    found, expected = (sl.LDA(shrinkage=0.2).fit(rows, labels, memory=m) for m in ("300MB", "2GB"))
+    found, expected = (
+        sl.LDA(shrinkage=0.2).fit(rows, labels, memory=m) for m in (budget(80), "2GB")
+    )
     assert (found.stats_.keeps, expected.stats_.keeps) == ("diagonal", "pooled")
     assert_allclose(found.predict_proba(rows), expected.predict_proba(rows), atol=1e-6)
 
@@ -75,7 +78,7 @@ def test_hashed_columns_of_a_table_take_the_same_route():
     delay = pa.array(rng.normal(size=4000) + labels, mask=users % 9 == 0)
     table = pa.table({"user": users.astype(str), "delay": delay})
     options = {"features": sl.Features(hashed={"user": 2100})}
-    found = sl.LDA(**options).fit(table, labels, memory="300MB")
+    found = sl.LDA(**options).fit(table, labels, memory=budget(80))
     expected = sl.LDA(shrinkage=found.shrinkage_, **options).fit(table, labels)
     assert (found.stats_.keeps, expected.stats_.keeps) == ("diagonal", "pooled")
     assert_allclose(found.predict_proba(table), expected.predict_proba(table), atol=1e-6)

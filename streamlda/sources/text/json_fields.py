@@ -80,10 +80,10 @@ def sample_fields(sample: bytes, name: str, options: TextOptions) -> dict[str, F
     kinds = {column: frozenset(map(type, seen)) for column, seen in values.items()}
     cells = [_scalar_cells(values[column], kinds[column]) for column in values]
     fields = {}
-    for column, seen in zip(values, infer_columns(cells, options), strict=True):
+    for column, inferred in zip(values, infer_columns(cells, options), strict=True):
         stored = _STORED.get(kinds[column])
-        kind = (list in kinds[column] and array_type(values[column])) or seen.type
-        style = seen.style if stored == pa.string() else replace(seen.style, decimal=".")
+        kind = (list in kinds[column] and array_type(values[column])) or inferred.type
+        style = inferred.style if stored == pa.string() else replace(inferred.style, decimal=".")
         fields[column] = Field(tuple(paths[column]), kind, stored, style)
     return fields
 

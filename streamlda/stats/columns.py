@@ -1,0 +1,88 @@
+"""Numeric columns where they already lie in memory, as the compiled loops read them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamlda.stats.moments import Indices
+
+# The types that are read in place, in the order that `compiled._gather` knows them.
+TYPES = {np.dtype(name): at for at, name in enumerate(["f8", "f4", "i8", "i4", "i2", "i1", "u1"])}
+TYPES[np.dtype(bool)] = TYPES[np.dtype("u1")]
+
+
+class Columns:
+    """A matrix held as separate 1-D arrays, each of its own type. Indexing stacks them."""
+
+    def __init__(self, arrays: Sequence[NDArray]) -> None:
+        self.arrays = list(arrays)
+        self.shape = len(self.arrays[0]), len(self.arrays)
+        self.nbytes = sum(array.nbytes for array in self.arrays)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @cached_property
+    def _stacked(self) -> NDArray:
+        return np.stack(self.arrays).T
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        return np.array(self._stacked, dtype, copy=copy)
+
+    def __getitem__(self, index: Any) -> NDArray:
+        return self._stacked[index]
+
+
+def column_table(X: NDArray | Columns) -> tuple[NDArray[np.int64], list[NDArray]]:
+    """Return each column's address, stride and type, and the arrays that must outlive those."""
+    if isinstance(X, Columns):
+        arrays = list(map(_readable, X.arrays))
+        return np.array([(a.ctypes.data, a.strides[0], TYPES[a.dtype]) for a in arrays]), arrays
+    X = _readable(X)
+    table = np.empty((X.shape[1], 3), np.int64)
+    table[:] = X.ctypes.data, X.strides[0], TYPES[X.dtype]
+    table[:, 0] += X.strides[1] * np.arange(X.shape[1])
+    return table, [X]
+
+
+def _readable(array: NDArray) -> NDArray:
+    return array if array.dtype in TYPES else array.astype("f4" if array.itemsize == 2 else "f8")
+
+
+def codes_in_use(codes: Indices, size: int) -> NDArray[np.bool_]:
+    """Return which of the codes 0 to `size` − 1 occur."""
+    from streamlda.stats.compiled import mark_used
+
+    used = np.zeros(size, bool)
+    mark_used(_signed(codes), used)
+    return used
+
+
+def recoded(codes: Indices, table: Indices) -> NDArray[np.uint32]:
+    """Return `table[codes]`, which NumPy would do through a copy of the codes as int64."""
+    from streamlda.stats.compiled import look_up
+
+    out = np.empty(len(codes), np.uint32)
+    look_up(_signed(codes), table.astype(np.uint32), out)
+    return out
+
+
+def _signed(codes: Indices) -> Indices:
+    """Return read-only int32 or int64, as each other kind of array would be compiled for."""
+    if codes.dtype == np.uint32:
+        codes = codes.view(np.int32)
+    view: NDArray = np.ascontiguousarray(codes, "i8" if codes.itemsize == 8 else "i4").view()
+    view.flags.writeable = False
+    return view
+
+
+def plain(values: NDArray | None, dtype: Any) -> NDArray:
+    """Return a writable contiguous array, the one kind that the kernels are compiled for."""
+    return (
+        np.zeros(0, dtype)
+        if values is None
+        else np.require(np.asarray(values), dtype, ["C", "W", "A"])
+    )
