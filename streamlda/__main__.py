@@ -1,5 +1,5 @@
 import sys
 
-from streamlda.cli.main import main
+from streamlda.cli.main import run
 
-sys.exit(main())
+sys.exit(run())

@@ -1,11 +1,14 @@
 """The entry point: run one command, and turn every failure into one clear line."""
 
+import gc
 import os
+import platform
 import signal
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -23,7 +26,27 @@ _MODULES = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def run() -> int:
+    """Run the command as a process of its own, whose allocator and collector it may set."""
+    status = main(prepare=_loading_quickly)
+    # Collecting every library's objects on the way out would take a fifth of a second.
+    gc.freeze()
+    return status
+
+
+@contextmanager
+def _loading_quickly() -> Iterator[None]:
+    gc.disable()
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        # Arrow's default allocator holds on to over 100 MB more.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
+    import_module("streamlda.models.lda")
+    yield
+    gc.freeze()
+    gc.enable()
+
+
+def main(argv: Sequence[str] | None = None, prepare: Callable[[], Any] = nullcontext) -> int:
     arguments = build_parser().parse_args(argv)
     is_main = threading.current_thread() is threading.main_thread()
     # Like Ctrl-C, a polite kill saves the checkpoint and leaves no temporary file.
@@ -31,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            module = import_module(f"streamlda.cli.{_MODULES[arguments.command]}")
+            with prepare():
+                module = import_module(f"streamlda.cli.{_MODULES[arguments.command]}")
             getattr(module, arguments.command)(arguments)
         sys.stdout.flush()
     except (InputError, ImportError) as error:

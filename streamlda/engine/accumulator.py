@@ -200,7 +200,7 @@ class Accumulator:
 
     def _merged(self, first: Statistics | None, second: Statistics) -> Statistics:
         limit = self.encoder.features.max_categories
-        return second if first is None else first.merge(second, limit)
+        return second.refilled() if first is None else first.merge(second, limit)
 
 
 def _copied(design: Design) -> Design:

@@ -61,7 +61,9 @@ class _Reduction:
 
     def _merged(self, ours: list[Statistics], theirs: Any) -> list[Statistics]:
         limit = self.empty.encoder.features.max_categories
-        return [a.merge(b, limit) for a, b in zip(ours, theirs, strict=True)] if ours else [*theirs]
+        if not ours:
+            return [part.refilled() for part in theirs]
+        return [a.merge(b, limit) for a, b in zip(ours, theirs, strict=True)]
 
 
 def collect_blocks(

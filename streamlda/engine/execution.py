@@ -11,7 +11,7 @@ from streamlda.sources.tables import Plan
 
 # Python with NumPy, SciPy, Arrow, pandas, Numba and scikit-learn loaded, before any data.
 BASELINE = 320_000_000
-LARGEST_BATCH, SMALLEST_BATCH = 20 << 20, 1 << 20
+LARGEST_BATCH, SMALLEST_BATCH = 22 << 20, 1 << 20
 # A worker holds a batch as stored, decoded, stacked and ordered, and the next one waits for it.
 BATCH_COPIES = 8
 
@@ -75,7 +75,7 @@ class Execution:
             if spare >= 4 * BATCH_COPIES * SMALLEST_BATCH:
                 break
         batch = min(max(spare // BATCH_COPIES, SMALLEST_BATCH), LARGEST_BATCH)
-        memory = max(min(spare // 2, 1 << 30), batch)
+        memory = max(spare // 2, batch)
         return Plan(batch, self.client is not None, workers, memory, **options)
 
 

@@ -77,6 +77,19 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
+def stored_values(column: pa.Array, dtype: np.dtype) -> NDArray:
+    """Return a view of a column of numbers, with whatever lies under its nulls."""
+    return np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+
+
+def null_rows(column: pa.Array) -> Indices:
+    from streamlda.stats.compiled import zero_bits
+
+    valid = np.frombuffer(column.buffers()[0], np.uint8)
+    valid.flags.writeable = False
+    return zero_bits(valid, column.offset, len(column))
+
+
 def converted(column: pa.Array, to: pa.DataType, name: object, place: Place, what: str) -> pa.Array:
     """Cast a column, or raise an error that names the first cell that does not fit."""
     if types.is_dictionary(column.type):
@@ -184,13 +197,9 @@ def categories(
         buckets[[text is None for text in texts]] = size
         return [Category(name, buckets.take(codes), [*(f"#{at}" for at in range(size)), None])]
     hours = _hours_since_monday(column, name, kind.partition(":")[2] or features.timezone, place)
-    week = np.arange(169)
-    hour = Category(
-        f"{name}.hour", np.where(week < 168, week % 24, 24), [*map(str, range(24)), None]
-    )
-    weekday = Category(f"{name}.weekday", week // 24, [*WEEKDAYS, None])
-    wanted = {"date": [weekday], "time": [hour]}.get(kind, [hour, weekday])
-    return [part._replace(codes=part.codes.astype(np.uint8).take(hours)) for part in wanted]
+    hour = Category(f"{name}.hour", hours, [*map(str, range(24))] * 7 + [None])
+    weekday = Category(f"{name}.weekday", hours, [*np.repeat(WEEKDAYS, 24).tolist(), None])
+    return {"date": [weekday], "time": [hour]}.get(kind, [hour, weekday])
 
 
 def _hours_since_monday(column: pa.Array, name: str, zone: str | None, place: Place) -> Indices:
@@ -213,7 +222,7 @@ def _hours_since_monday(column: pa.Array, name: str, zone: str | None, place: Pl
     ticks = ticks.fill_null(0) if ticks.null_count else ticks
     # 1970 began on a Thursday, 72 hours into its week.
     hours = ticks.to_numpy() // (3600 * TICKS_PER_SECOND[unit]) + 72
-    hours -= hours // 168 * 168
+    hours = (hours - hours // 168 * 168).astype(np.int32)
     if column.null_count:
         hours[column.is_null().to_numpy(zero_copy_only=False)] = 168
     return hours

@@ -135,22 +135,26 @@ def _filled(
     matrix: Any, holes: dict[int, Indices], variables: list[Variable], kinds: dict[str, str]
 ) -> tuple[Any, list[Variable]]:
     """Fill each column's holes with a value seen in it. A column of nothing but holes drops out."""
+    if not holes:
+        return matrix, variables
     columns = matrix.arrays if isinstance(matrix, Columns) else matrix.T
-    kept = dict(enumerate(variables))
-    for j, rows in holes.items():
-        if len(rows) == len(matrix):
-            del kept[j]
-            continue
-        # A median of a few values: moving the fill from an outlier would cancel digits.
-        early = rows[rows < np.arange(9, len(rows) + 9)]
-        seen = sorted(np.delete(columns[j][: len(early) + 9], early).tolist())
-        columns[j][rows] = fill = seen[len(seen) // 2]
-        kept[j] = variables[j]._replace(fill=float(fill))
-    if len(kept) < len(variables):
-        present = {variable.column for variable in kept.values()}
-        kinds.update({v.column: EMPTY for v in variables if v.column not in present})
-        matrix = Columns([columns[j] for j in kept]) if kept else np.empty((len(matrix), 0))
-    return matrix, list(kept.values())
+    kept: list[Variable] = []
+    arrays, fills = [], {}
+    for j, (variable, column) in enumerate(zip(variables, columns, strict=True)):
+        if (rows := holes.get(j)) is not None:
+            if len(rows) == len(column):
+                continue
+            # A median of a few values: moving the fill from an outlier would cancel digits.
+            early = set(rows[: np.searchsorted(rows - np.arange(len(rows)), 9)].tolist())
+            first = column[: len(early) + 9].tolist()
+            seen = sorted(value for row, value in enumerate(first) if row not in early)
+            fills[len(kept)] = rows, seen[len(seen) // 2]
+            variable = variable._replace(fill=float(seen[len(seen) // 2]))
+        kept.append(variable)
+        arrays.append(column)
+    present = {variable.column for variable in kept}
+    kinds.update({v.column: EMPTY for v in variables if v.column not in present})
+    return Columns(arrays, fills) if kept else np.empty((len(matrix), 0)), kept
 
 
 def _levelled(

@@ -25,7 +25,8 @@ from streamlda.features.options import Features
 from streamlda.stats.layout import UNUSED, Feature, Layout
 from streamlda.stats.moments import Floats, Indices
 
-BLOCK_VALUES = 1 << 17
+# Smaller blocks would stay in a faster cache, but threads would then wait for Python's lock.
+BLOCK_VALUES = 1 << 19
 
 
 @dataclass(frozen=True)

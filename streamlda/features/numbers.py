@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from scipy import sparse
 
-from streamlda.features.columns import as_numbers, list_matrix
+from streamlda.features.columns import as_numbers, list_matrix, null_rows, stored_values
 from streamlda.features.options import Features
 from streamlda.features.place import Place
 from streamlda.stats.columns import Columns
@@ -61,10 +61,7 @@ class NumberColumns:
     def read(
         self, rows: pa.RecordBatch, place: Place
     ) -> tuple[Any, dict[int, Indices], dict[str, int]]:
-        """Return checked numbers, the rows missing in each column, and the widths of lists.
-
-        A column with missing rows is a copy, which the caller may fill.
-        """
+        """Return checked numbers, the rows missing in each column, and the widths of lists."""
         changed = self._lists or self._features.limits or self._features.log
         if len(rows) >= LONG and self.names and not changed:
             columns = [_values_and_holes(column) for column in self._typed(rows, place).columns]
@@ -80,7 +77,7 @@ class NumberColumns:
         holes = {
             j: np.flatnonzero(missing[:, j]) for j in np.flatnonzero(missing.any(axis=0)).tolist()
         }
-        return np.require(matrix, requirements="W"), holes, widths
+        return matrix, holes, widths
 
     def _typed(self, rows: pa.RecordBatch, place: Place) -> pa.RecordBatch:
         rows = rows if self._is_whole_table else rows.select(self.names)
@@ -107,17 +104,8 @@ class NumberColumns:
 
 
 def _values_and_holes(column: pa.Array) -> tuple[NDArray, Indices | None]:
-    if not column.null_count:
-        return column.to_numpy(), None
-    valid, data = column.buffers()
-    start, stop = column.offset, column.offset + len(column)
-    bits = np.unpackbits(
-        ~np.frombuffer(valid, np.uint8)[start // 8 : (stop + 7) // 8], bitorder="little"
-    )
-    holes = np.flatnonzero(bits[start % 8 :][: len(column)].view(bool))
-    values = np.frombuffer(data, _READY[column.type], stop)[start:].copy()
-    values[holes] = 0
-    return values, holes
+    values = stored_values(column, _READY[column.type])
+    return values, null_rows(column) if column.null_count else None
 
 
 def number_variables(columns: Iterable[str], widths: dict[str, int]) -> list[Variable]:

@@ -13,9 +13,8 @@ from streamlda.features.blocks import Block
 from streamlda.features.encoding import Encoding
 from streamlda.solve.decisions import log_posteriors, log_priors, posteriors
 from streamlda.solve.linear import Directions, LinearRule, LinearSolution, reduced_rule
-from streamlda.solve.metrics import FullMetric
 from streamlda.solve.quadratic import QuadraticSolution
-from streamlda.solve.screening import LinearScreen, Screened, screen_quadratic
+from streamlda.solve.screening import LinearScreen, Screened
 from streamlda.stats.moments import Floats, Indices
 
 # Fewer rows do not repay the set-up of a screen.
@@ -195,13 +194,6 @@ class QuadraticPredictor(Predictor):
             rows, (squared, linear, constant) = block.numbers.astype(float), self._expanded
             return (rows.multiply(rows) @ squared + rows @ linear + constant).clip(0)
         return self.solution.distances(block.centred(self.solution.centre))
-
-    def _screen(self, block: Block) -> Screened | None:
-        solution = self.solution
-        if not (_is_dense(block) and isinstance(solution.metric, FullMetric)):
-            return None
-        rows = solution.front.apply(block.centred(solution.centre))
-        return screen_quadratic(solution.metric, self._offsets, rows)
 
 
 def _is_dense(block: Block) -> bool:

@@ -8,14 +8,10 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.linalg import lapack
 
 from streamlda.solve.whitening import condition_number
 from streamlda.stats.moments import Floats
-
-# The whitened coordinates of one product: few enough to stay in cache with their rows.
-_PANEL = 192
 
 
 @dataclass(frozen=True)
@@ -51,57 +47,24 @@ class FullMetric:
 
     @property
     def width(self) -> int:
-        return max(*self.means.shape, min(self.means.size, _PANEL))
+        return max(self.means.shape)
 
     @cached_property
-    def _panels(self) -> list[tuple[slice, int, Floats]]:
-        """Stacks of the same rows of several classes' inverses, cut off where the zeros begin.
+    def _maps(self) -> Floats:
+        """Each inverse beside a first column that subtracts the class mean, cut into tiles."""
+        from streamlda.stats.lanes import TILE
 
-        That skips up to half of the arithmetic. A first column subtracts the class mean.
-        """
         n_classes, size = self.means.shape
-        height = min(size, max(16, size // 8))
-        together = max(_PANEL // height, 1)
-        shifts = -(self.inverses @ self.means[:, :, None])
-        panels = []
-        for first in range(0, n_classes, together):
-            classes = slice(first, first + together)
-            for top in range(0, size, height):
-                end = min(top + height, size)
-                parts = shifts[classes, top:end], self.inverses[classes, top:end, :end]
-                panels.append((classes, end - top, np.concatenate(parts, 2).reshape(-1, end + 1)))
-        return panels
-
-    @cached_property
-    def _single_panels(self) -> list[tuple[slice, int, NDArray]]:
-        return [(classes, height, p.astype(np.float32)) for classes, height, p in self._panels]
-
-    @cached_property
-    def norm(self) -> float:
-        """The largest Frobenius norm of a class's map from `columns` to whitened coordinates."""
-        shifts = self.inverses @ self.means[:, :, None]
-        squares = sum(np.einsum("kij,kij->k", part, part) for part in (shifts, self.inverses))
-        return float(np.sqrt(np.max(squares)))
+        maps = np.empty((n_classes, -(-size // TILE), size + 1, TILE))
+        for tiles, inverse, mean in zip(maps, self.inverses, self.means, strict=True):
+            whole = np.pad(np.column_stack([-inverse @ mean, inverse]), [(0, -size % TILE), (0, 0)])
+            tiles[:] = whole.reshape(-1, TILE, size + 1).swapaxes(1, 2)
+        return maps
 
     def distances(self, rows: Floats) -> Floats:
-        return self.squared_lengths(self.columns(rows, np.float64)).T
+        from streamlda.solve.compiled import whitened_lengths
 
-    def columns(self, rows: Floats, dtype: type) -> NDArray:
-        """Return the rows as columns below a row of ones, (p + 1, n)."""
-        columns: NDArray = np.empty((rows.shape[1] + 1, len(rows)), dtype, order="F")
-        columns[0], columns[1:] = 1, rows.T
-        return columns
-
-    def squared_lengths(self, columns: NDArray) -> NDArray:
-        """Return the distances as (K, n), in the precision of `columns`."""
-        count = columns.shape[1]
-        lengths = np.zeros((len(self.means), count), columns.dtype)
-        panels = self._panels if columns.dtype == np.float64 else self._single_panels
-        for classes, height, panel in panels:
-            whitened = panel @ columns[: panel.shape[1]]
-            whitened = whitened.reshape(len(panel) // height, height, count)
-            lengths[classes] += np.einsum("kpn,kpn->kn", whitened, whitened)
-        return lengths
+        return whitened_lengths(self._maps, rows).T
 
     def condition_numbers(self) -> Floats:
         factors = (lapack.dtrtri(inverse, lower=1)[0] for inverse in self.inverses)

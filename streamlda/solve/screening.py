@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamlda.solve.linear import LinearRule, LinearSolution
-from streamlda.solve.metrics import FullMetric
-from streamlda.stats.moments import Floats, Indices
+from streamlda.stats.moments import Indices
 
 # The leading class of each row, and the rows where that is not certain.
 Screened: TypeAlias = tuple[Indices, Indices]
@@ -71,20 +70,3 @@ class LinearScreen:
             scores = self._weights @ rows.T
             scores += self._offsets
             return leaders(scores, slack)
-
-
-def screen_quadratic(metric: FullMetric, offsets: Floats, rows: Floats) -> Screened | None:
-    """Return the leaders of offsets − distances / 2 in float32, or None if that is too coarse."""
-    size = rows.shape[1]
-    error = (size + 4) * float(np.finfo(np.float32).eps)
-    if error * metric.norm * np.sqrt(size) > _USEFUL:
-        return None
-    with np.errstate(over="ignore", invalid="ignore"):
-        columns = metric.columns(rows, np.float32)
-        scores = metric.squared_lengths(columns)
-        farthest = scores.max(axis=0)
-        moved = np.sqrt(np.einsum("pn,pn->n", columns, columns)) * (error * metric.norm)
-        slack = moved * (2 * np.sqrt(farthest) + moved) + error * farthest
-        slack += error * float(np.abs(offsets[np.isfinite(offsets)]).max())
-        np.subtract(2 * offsets.astype(np.float32)[:, None], scores, out=scores)
-        return leaders(scores, slack)

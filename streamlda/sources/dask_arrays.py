@@ -36,7 +36,10 @@ class DaskArraySource(ArraySource):
         """Return X with every feature in one block, and small blocks of rows joined."""
         if self.n_rows is None:
             return self.X if self.X.numblocks[1] == 1 else self.X.rechunk({1: -1})
-        step, most = batch_rows(plan, self._row_bytes), max(plan.memory // (4 * self._row_bytes), 1)
+        step, most = (
+            batch_rows(plan, self._row_bytes),
+            max(plan.band_bytes // (4 * self._row_bytes), 1),
+        )
         lengths = [0]
         for length in self.X.chunks[0]:
             if lengths[-1] and lengths[-1] + length > step:

@@ -111,7 +111,7 @@ def _is_stream(path: str) -> bool:
 
 
 def _expanded(inputs: Iterable[PathLike]) -> Iterator[str]:
-    for source in map(os.fspath, inputs):
+    for source in [os.fspath(path) for path in inputs]:
         yield source
         if not is_url(source) and not os.path.exists(source):
             yield from glob.iglob(source, recursive=True)

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamlda.errors import MemoryLimitError, size_text
 from streamlda.features.columns import is_list, is_text
 from streamlda.features.names import match_names, require_names
 from streamlda.features.place import Place
@@ -21,6 +22,10 @@ from streamlda.sources.tables import FILTERED, Chunk, Request, TablePart
 SMALL_FILE = 1 << 20
 # A row group of more batches than this is decoded in one thread and reduced in the others.
 GIANT = 48
+# An open column holds about this much: a page as stored, the page unpacked, and its dictionary.
+COLUMN_BYTES = 5 << 19
+# Where the open columns take more than this, all workers share one reader.
+OWN_READER_BYTES = 100 << 20
 
 
 @contextmanager
@@ -68,7 +73,14 @@ class ParquetTable:
             yield whole
             return
         with _opened(self.location) as file:
-            metadata, step = file.metadata, whole.reader(file).step
+            metadata, reader = file.metadata, whole.reader(file)
+        step, shared = reader.step, reader.held > min(OWN_READER_BYTES, plan.memory)
+        if reader.held > 2 * plan.memory * plan.workers:
+            raise MemoryLimitError(
+                f"{self.name}: decoding its {len(reader.columns):,} columns takes about "
+                f"{size_text(reader.held)} more than the libraries do, which is more than is left. "
+                "Allow more memory, use fewer columns, or write smaller row groups or pages."
+            )
         counts = [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
         total = max(sum(counts), 1)
         enough = step if plan.one_batch else min(8 * step, max(total // (2 * plan.workers), step))
@@ -79,13 +91,15 @@ class ParquetTable:
                 continue
             size = self.size * (start + rows) // total - self.size * start // total
             part = replace(whole, size=size, groups=range(first, at), start=start)
-            most = 2 if plan.one_batch or rows == total else GIANT
+            most = 2 if shared or plan.one_batch or rows == total else GIANT
             if plan.portable:
                 yield part
             elif rows <= most * step:
                 yield replace(part, metadata=metadata)
             else:
-                for chunk in replace(part, metadata=metadata).chunks():
+                for chunk in replace(part, metadata=metadata).chunks(
+                    plan.workers >= pa.cpu_count()
+                ):
                     share = size * len(chunk.table) // rows
                     yield HeldPart(chunk.table, chunk.place, share, 1 << 30, chunk.skipped)
             first, start, rows = at, start + rows, 0
@@ -93,11 +107,19 @@ class ParquetTable:
 
 @dataclass(frozen=True)
 class _Reader:
-    """The columns to decode as the file spells them, those to keep as dictionaries, and a batch."""
+    """How to decode a file.
+
+    Attributes
+    ----------
+    columns, dictionaries : those to decode and those to keep coded, as the file spells them.
+    step : the rows in a batch.
+    held : the bytes that the open columns take.
+    """
 
     columns: list[str]
     dictionaries: list[str]
     step: int
+    held: int
 
 
 @dataclass(frozen=True)
@@ -113,23 +135,30 @@ class ParquetPart:
         schema, metadata = _flat_schema(file), file.metadata
         types = dict(zip(schema.names, schema.types, strict=True))
         found = require_names(list(self.request.types), schema.names, self.location.name)
-        columns = list(found.values())
+        columns, wanted = list(found.values()), set(found.values())
         texts = [
             spelled
             for name, spelled in found.items()
             if is_text(types[spelled]) and pa.types.is_dictionary(self.request.types[name])
         ]
-        row_bytes = sum(_stored_bytes(types[name]) for name in columns)
+        row_bytes = 4 * len(texts) + sum(_stored_bytes(types[n]) for n in wanted - set(texts))
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        group: Any = max(groups, key=lambda group: group.num_rows, default=None)
+        held = 0
+        leaves = map(group.column, range(group.num_columns)) if metadata.num_rows else ()
         lists = tuple(f"{name}." for name in columns if is_list(types[name]))
-        if lists and metadata.num_rows:
-            groups = map(metadata.row_group, range(metadata.num_row_groups))
-            group = next(group for group in groups if group.num_rows)
-            leaves = map(group.column, range(group.num_columns))
-            items = sum(leaf.num_values for leaf in leaves if leaf.path_in_schema.startswith(lists))
-            row_bytes += 16 * items // group.num_rows
-        return _Reader(columns, texts, batch_rows(self.request.plan, row_bytes))
+        for leaf in leaves:
+            is_item = leaf.path_in_schema.startswith(lists)
+            if is_item or leaf.path_in_schema in wanted:
+                held += min(leaf.total_compressed_size + leaf.total_uncompressed_size, COLUMN_BYTES)
+                row_bytes += is_item * 16 * leaf.num_values // group.num_rows
+        plan = self.request.plan
+        # A worker's memory covers eight batches, and its reader has to come out of that.
+        room = (2 * plan.memory - min(held, plan.memory * 3 // 2)) // 8
+        plan = replace(plan, batch_bytes=min(plan.batch_bytes, max(room, 1 << 18)))
+        return _Reader(columns, texts, batch_rows(plan, row_bytes), held)
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self, on_all_cores: bool = False) -> Iterator[Chunk]:
         name, request = self.location.name, self.request
         with _opened(self.location, metadata=self.metadata) as file:
             metadata, reader = file.metadata, self.reader(file)
@@ -142,7 +171,9 @@ class ParquetPart:
                     yield Chunk(request.empty_table(), Place(name, start), {FILTERED: count})
                     start += count
                     continue
-                batches = file.iter_batches(reader.step, run, reader.columns, use_threads=False)
+                batches = file.iter_batches(
+                    reader.step, run, reader.columns, use_threads=on_all_cores
+                )
                 for table in _joined(batches, reader.step):
                     yield Chunk(
                         requested(flattened(table), request.types, name), Place(name, start)

@@ -20,11 +20,11 @@ def row_ranges(array: Any, plan: Plan, least: int = 1) -> list[tuple[int, int]]:
     count, row_bytes = array.shape[0], math.prod(array.shape[1:]) * max(array.dtype.itemsize, 4)
     step = max(batch_rows(plan, row_bytes), least)
     chunk = (getattr(array, "chunks", None) or (1,))[0]
-    if chunk * row_bytes <= max(plan.memory // 2, step * row_bytes):
+    if chunk * row_bytes <= max(plan.band_bytes // 2, step * row_bytes):
         step = max(step // chunk, 1) * chunk
         edges = [*range(0, count, step), count]
     else:
-        step = math.ceil(chunk / math.ceil(2 * chunk * row_bytes / plan.memory))
+        step = math.ceil(chunk / math.ceil(2 * chunk * row_bytes / plan.band_bytes))
         firsts = range(0, count, chunk)
         edges = [*(at for c in firsts for at in range(c, min(c + chunk, count), step)), count]
     return list(pairwise(edges))

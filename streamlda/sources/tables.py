@@ -53,6 +53,11 @@ class Plan:
     hashes: bool = False
     receipts: bool = False
 
+    @property
+    def band_bytes(self) -> int:
+        """The most to hold of an array whose chunks are taller than a batch."""
+        return min(self.memory, 1 << 30)
+
     def widened(self, columns: int, outputs: int) -> "Plan":
         """Return the plan for rows of `columns` numbers that each give rise to `outputs` more."""
         share = min(1, (columns + 8) / (2 * outputs + 1))

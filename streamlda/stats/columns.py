@@ -1,6 +1,6 @@
 """Numeric columns where they already lie in memory, as the compiled loops read them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,25 +9,37 @@ from numpy.typing import NDArray
 
 from streamlda.stats.moments import Indices
 
-# The types that are read in place, in the order that `compiled._gather` knows them.
+# The types that are read in place, in the order that `compiled._fill` knows them.
 TYPES = {np.dtype(name): at for at, name in enumerate(["f8", "f4", "i8", "i4", "i2", "i1", "u1"])}
 TYPES[np.dtype(bool)] = TYPES[np.dtype("u1")]
 
+Holes = Mapping[int, tuple[Indices, Any]]
+
 
 class Columns:
-    """A matrix held as separate 1-D arrays, each of its own type. Indexing stacks them."""
+    """A matrix held as separate 1-D arrays, each of its own type. Indexing stacks them.
 
-    def __init__(self, arrays: Sequence[NDArray]) -> None:
-        self.arrays = list(arrays)
+    `holes` gives, for some columns, rows whose stored values mean nothing and what stands there.
+    """
+
+    def __init__(self, arrays: Sequence[NDArray], holes: Holes | None = None) -> None:
+        self.arrays, self.holes = list(arrays), holes or {}
         self.shape = len(self.arrays[0]), len(self.arrays)
         self.nbytes = sum(array.nbytes for array in self.arrays)
 
     def __len__(self) -> int:
         return self.shape[0]
 
+    def filled(self) -> list[NDArray]:
+        arrays = self.arrays.copy()
+        for j, (rows, fill) in self.holes.items():
+            arrays[j] = arrays[j].copy()
+            arrays[j][rows] = fill
+        return arrays
+
     @cached_property
     def _stacked(self) -> NDArray:
-        return np.stack(self.arrays).T
+        return np.stack(self.filled()).T
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         return np.array(self._stacked, dtype, copy=copy)
@@ -36,16 +48,17 @@ class Columns:
         return self._stacked[index]
 
 
-def column_table(X: NDArray | Columns) -> tuple[NDArray[np.int64], list[NDArray]]:
-    """Return each column's address, stride and type, and the arrays that must outlive those."""
+def column_table(X: NDArray | Columns) -> tuple[NDArray[np.int64], int, list[NDArray]]:
+    """Return the `columns` and `adjacent` of `sums.Rows`, and the arrays that must outlive them."""
     if isinstance(X, Columns):
         arrays = list(map(_readable, X.arrays))
-        return np.array([(a.ctypes.data, a.strides[0], TYPES[a.dtype]) for a in arrays]), arrays
+        table = np.array([(a.ctypes.data, a.strides[0], TYPES[a.dtype]) for a in arrays])
+        return table.T.copy(), 0, arrays
     X = _readable(X)
-    table = np.empty((X.shape[1], 3), np.int64)
-    table[:] = X.ctypes.data, X.strides[0], TYPES[X.dtype]
-    table[:, 0] += X.strides[1] * np.arange(X.shape[1])
-    return table, [X]
+    table = np.empty((3, X.shape[1]), np.int64)
+    table.T[:] = X.ctypes.data, X.strides[0], TYPES[X.dtype]
+    table[0] += X.strides[1] * np.arange(X.shape[1])
+    return table, X.shape[1] * (X.strides[1] == X.itemsize), [X]
 
 
 def _readable(array: NDArray) -> NDArray:
@@ -79,7 +92,7 @@ def _signed(codes: Indices) -> Indices:
     return view
 
 
-def plain(values: NDArray | None, dtype: Any) -> NDArray:
+def plain(values: Any, dtype: Any) -> NDArray:
     """Return a writable contiguous array, the one kind that the kernels are compiled for."""
     return (
         np.zeros(0, dtype)

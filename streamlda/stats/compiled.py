@@ -1,205 +1,318 @@
-"""The inner loops, compiled by Numba on first use and cached on disk.
+"""The inner loops of a fit, compiled by Numba on first use and cached on disk.
 
 Importing this module takes a third of a second, so only code that is about to run it does.
+
+Rows are worked on BLOCK at a time, as float64 in an array of shape (panels, BLOCK, PANEL): feature
+j of row r is at [j // PANEL, r, j % PANEL]. Two panels then fit in the fastest cache.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from streamlda.stats.lanes import (
+    LANES,
+    PANEL,
+    TILE,
+    add_to,
+    address,
+    compiled,
+    inner,
+    load,
+    load_across,
+    load_as,
+    prefetch,
+    read,
+    repeated,
+    store,
+    tile,
+    trailing_zeros,
+)
 from streamlda.stats.moments import Floats
+from streamlda.stats.sums import DenseSums, Rows, ThinRows, ThinSums
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-# The columns of a table of columns. A column's type is its index in `columns.TYPES`.
+# The rows of a table of columns. A column's type is its index in `columns.TYPES`.
 ADDRESS, STRIDE, TYPE = range(3)
-# Rows that are multiplied at once, and the features whose share of them stays in cache.
-BLOCK, PANEL = 256, 192
-LANES = 8
-
-# Callers leave out an intrinsic's first argument, which its annotations cannot say.
-_intrinsic: Callable[[Any], Any] = intrinsic
+BLOCK = 512 // LANES
 
 
-def compiled(function: Function) -> Function:
-    # Sums may be regrouped into vector lanes, but NaN and infinity keep their meaning.
-    options: Any = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # No folder can be written to.
-        return cast(Function, numba.njit(**options)(function))
+class _Notes(NamedTuple):
+    """Each row's levels, class, matrix of products, weight and weight's root, for one block."""
 
-
-@_intrinsic
-def _load(typing: Any, address: Any, kind: Any) -> Any:
-    """Return the number of type `kind` at `address`, so that one loop serves every array."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = context.get_data_type(kind.instance_type).as_pointer()
-        return builder.load(builder.inttoptr(arguments[0], pointer), align=1)
-
-    return kind.instance_type(types.int64, kind), emit
-
-
-@_intrinsic
-def _add_lanes(typing: Any, target: Any, source: Any, factor: Any) -> Any:
-    """Add `factor` times the LANES numbers at `source` to those at `target`, as one vector."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(ir.DoubleType(), LANES)
-        to, of = (builder.inttoptr(address, vector.as_pointer()) for address in arguments[:2])
-        scale = vector(ir.Undefined)
-        for lane in range(LANES):
-            scale = builder.insert_element(scale, arguments[2], ir.IntType(32)(lane))
-        product = builder.fmul(builder.load(of, align=8), scale)
-        builder.store(builder.fadd(builder.load(to, align=8), product), to, align=8)
-
-    return types.none(types.int64, types.int64, types.float64), emit
+    levels: NDArray[np.uint32]
+    classes: NDArray[np.uint32]
+    matrices: NDArray[np.uint32]
+    weights: Floats
+    roots: Floats
 
 
 @compiled
-def _gather(address: int, stride: int, kind: int, rows: NDArray, out: Floats) -> None:
-    """Write one column's values at `rows` as float64."""
-    if kind == 0:
-        for r in range(len(rows)):
-            out[r] = _load(address + stride * rows[r], np.float64)
-    elif kind == 1:
-        for r in range(len(rows)):
-            out[r] = _load(address + stride * rows[r], np.float32)
-    elif kind == 2:
-        for r in range(len(rows)):
-            out[r] = _load(address + stride * rows[r], np.int64)
-    elif kind == 3:
-        for r in range(len(rows)):
-            out[r] = _load(address + stride * rows[r], np.int32)
-    elif kind == 4:
-        for r in range(len(rows)):
-            out[r] = _load(address + stride * rows[r], np.int16)
-    elif kind == 5:
-        for r in range(len(rows)):
-            out[r] = _load(address + stride * rows[r], np.int8)
-    else:
-        for r in range(len(rows)):
-            out[r] = _load(address + stride * rows[r], np.uint8)
-
-
-@compiled
-def _add_products(block: Floats, start: int, stop: int, products: Floats) -> None:
-    """Add B Bᵀ on and above the diagonal, for columns `start` to `stop` of the block B.
-
-    Twelve sums at a time fill the vector registers. Both arrays have three spare rows for that.
-    """
-    width = len(block) - 3
-    for panel in range(0, width, PANEL):
-        end = min(panel + PANEL, width)
-        for i in range(0, end, 4):
-            for j in range(max(panel, i // 3 * 3), end, 3):
-                s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = s30 = s31 = s32 = 0.0
-                for r in range(start, stop):
-                    b0, b1, b2 = block[j, r], block[j + 1, r], block[j + 2, r]
-                    a0, a1, a2, a3 = block[i, r], block[i + 1, r], block[i + 2, r], block[i + 3, r]
-                    s00, s01, s02 = s00 + a0 * b0, s01 + a0 * b1, s02 + a0 * b2
-                    s10, s11, s12 = s10 + a1 * b0, s11 + a1 * b1, s12 + a1 * b2
-                    s20, s21, s22 = s20 + a2 * b0, s21 + a2 * b1, s22 + a2 * b2
-                    s30, s31, s32 = s30 + a3 * b0, s31 + a3 * b1, s32 + a3 * b2
-                _add_three(products, i, j, s00, s01, s02)
-                _add_three(products, i + 1, j, s10, s11, s12)
-                _add_three(products, i + 2, j, s20, s21, s22)
-                _add_three(products, i + 3, j, s30, s31, s32)
-
-
-@compiled
-def _add_three(products: Floats, i: int, j: int, a: float, b: float, c: float) -> None:
-    products[i, j] += a
-    products[i, j + 1] += b
-    products[i, j + 2] += c
-
-
-@compiled
-def add_dense(
-    columns: NDArray,
-    codes: NDArray,
-    weights: Floats,
-    window: int,
-    block: Floats,
-    origins: Floats,
-    rows: NDArray,
-    totals: Floats,
-    sums: Floats,
-    squares: Floats,
-    products: Floats,
+def add_rows(
+    rows: Rows, sums: DenseSums, thin: ThinRows, thin_sums: ThinSums, window: int, block: Floats
 ) -> None:
-    """Add up 1, w, w r, w r² and w r rᵀ for each class, where r = x − the class's origin.
-
-    An origin that is NaN is taken from the class's first row. `weights` may be empty. `products`
-    holds no matrix, one for all classes, or one for each.
-    """
-    order, edges = np.empty(window, np.int64), np.empty(len(rows) + 1, np.int64)
-    runs, owners = np.empty(BLOCK + 1, np.uint64), np.empty(BLOCK, np.int64)
-    roots = np.empty(BLOCK)
-    for first in range(0, len(codes), window):
-        count = min(window, len(codes) - first)
-        _order_by_class(codes, first, count, edges, order)
+    """Add the rows to the sums, in order of class within each `window` of rows if that is not 0."""
+    codes, width = rows.codes, sums.centred.shape[1] * LANES
+    span = window or BLOCK
+    order, edges = np.empty(span, np.uint64), np.empty(len(sums.rows) + 1, np.uint64)
+    levels, classes = np.empty((len(thin.offsets), BLOCK), np.uint32), np.empty(BLOCK, np.uint32)
+    matrices = classes if len(sums.products) > 1 else np.zeros(BLOCK, np.uint32)
+    notes = _Notes(levels, classes, matrices, np.ones(BLOCK), np.ones(BLOCK))
+    for first in range(0, len(codes), span):
+        count = min(span, len(codes) - first)
+        if window:
+            _order_by_class(codes, first, count, edges, order)
+        else:
+            for r in range(count):
+                order[r] = first + r
         for start in range(0, count, BLOCK):
             picked = order[start : min(start + BLOCK, count)]
-            n_runs = 0
-            for r in range(len(picked)):
-                k = codes[picked[r]]
-                if not n_runs or k != owners[n_runs - 1]:
-                    runs[n_runs], owners[n_runs] = r, k
-                    n_runs += 1
-            runs[n_runs] = len(picked)
-            for run in range(n_runs):
-                k, total = owners[run], float(runs[run + 1] - runs[run])
-                rows[k] += int(total)
-                if len(weights):
-                    total = 0.0
-                    for r in range(runs[run], runs[run + 1]):
-                        total += weights[picked[r]]
-                        roots[r] = np.sqrt(weights[picked[r]])
-                totals[k] += total
-            for j in range(len(columns)):
-                _gather(columns[j, ADDRESS], columns[j, STRIDE], columns[j, TYPE], picked, block[j])
-                for run in range(n_runs):
-                    k, total, square = owners[run], 0.0, 0.0
-                    if np.isnan(origins[j, k]):
-                        origins[j, k] = block[j, runs[run]]
-                    origin = origins[j, k]
-                    if len(weights):
-                        for r in range(runs[run], runs[run + 1]):
-                            block[j, r] = value = (block[j, r] - origin) * roots[r]
-                            total, square = total + value * roots[r], square + value * value
-                    else:
-                        for r in range(runs[run], runs[run + 1]):
-                            block[j, r] = value = block[j, r] - origin
-                            total, square = total + value, square + value * value
-                    sums[j, k] += total
-                    squares[j, k] += square
-            for run in range(n_runs if len(products) > 1 else len(products)):
-                if len(products) > 1:
-                    _add_products(block, runs[run], runs[run + 1], products[owners[run]])
-                else:
-                    _add_products(block, runs[0], runs[n_runs], products[0])
+            _fill(rows, picked, block)
+            if len(thin.fills):
+                _fill_holes(thin, picked, block)
+            _centre(rows, picked, block, notes, sums)
+            _add_levels(thin, picked, block, notes, thin_sums)
+            if len(thin.entries):
+                _add_entries(thin, picked, block, notes, thin_sums)
+            low = 0
+            while len(sums.products) and low < len(picked):
+                high = low + 1 if len(sums.products) > 1 else len(picked)
+                while high < len(picked) and classes[high] == classes[low]:
+                    high += 1
+                _add_products(block, low, high - low, width, sums.products, matrices[low])
+                low = high
 
 
-@compiled
+@inner
 def _order_by_class(codes: NDArray, first: int, count: int, edges: NDArray, order: NDArray) -> None:
     """Write the indices of `count` rows from `first` in a stable order of their codes."""
     for k in range(len(edges)):
         edges[k] = 0
-    for r in range(first, first + count):
-        edges[codes[r] + 1] += 1
+    for r in range(np.uint64(first), np.uint64(first + count)):
+        edges[codes[r] + np.uint32(1)] += np.uint64(1)
     for k in range(1, len(edges)):
         edges[k] += edges[k - 1]
-    for r in range(first, first + count):
+    for r in range(np.uint64(first), np.uint64(first + count)):
         order[edges[codes[r]]] = r
-        edges[codes[r]] += 1
+        edges[codes[r]] += np.uint64(1)
+
+
+@inner
+def _fill(rows: Rows, picked: NDArray, block: Floats) -> None:
+    """Copy the rows into the block: adjacent columns, a vector of alike ones, or just one."""
+    columns, j = rows.columns, 0
+    while j < columns.shape[1]:
+        count, kind = max(rows.adjacent // LANES * LANES - j, 1), columns[TYPE, j]
+        if count == 1 and j % LANES == 0 and j + LANES <= columns.shape[1]:
+            count = LANES
+            for other in range(j, j + LANES):
+                if columns[TYPE, other] != kind or columns[STRIDE, other] != columns[STRIDE, j]:
+                    count = 1
+        place = columns, j, count, picked, block
+        if kind == 0:
+            _copy(place, np.float64, 8)
+        elif kind == 1:
+            _copy(place, np.float32, 4)
+        elif kind == 2:
+            _copy(place, np.int64, 8)
+        elif kind == 3:
+            _copy(place, np.int32, 4)
+        elif kind == 4:
+            _copy(place, np.int16, 2)
+        elif kind == 5:
+            _copy(place, np.int8, 1)
+        else:
+            _copy(place, np.uint8, 1)
+        j += count
+
+
+@inner
+def _copy(place: Any, kind: Any, size: int) -> None:
+    columns, j, count, picked, block = place
+    start, stride = columns[ADDRESS, j], columns[STRIDE, j]
+    if count <= LANES:
+        out, starts = _cell(block, 0, j), address(columns, (ADDRESS, j))
+        for other in range(j, j + count):
+            for r in range(0, len(picked), 64 // size):
+                prefetch(columns[ADDRESS, other] + stride * (np.int64(picked[r]) + BLOCK))
+        for r in range(len(picked)):
+            offset = stride * np.int64(picked[r])
+            if count == 1:
+                store(out + 8 * PANEL * r, read(start + offset, kind))
+            else:
+                store(out + 8 * PANEL * r, load_across(starts, offset, kind))
+        return
+    for r in range(len(picked)):
+        at, out = start + stride * np.int64(picked[r]), _cell(block, r, 0)
+        for left in range(count, 0, -PANEL):
+            for v in range(3):
+                if v * LANES < left:
+                    prefetch(at + size * LANES * v + stride * BLOCK)
+                    store(out + 8 * LANES * v, load_as(at + size * LANES * v, kind))
+            at, out = at + size * PANEL, out + block.strides[0]
+
+
+@inner
+def _cell(block: Floats, r: int, j: int) -> int:
+    panel, lane = divmod(np.uint32(j), np.uint32(PANEL))
+    return int(address(block, (panel, r, lane)))
+
+
+@inner
+def _fill_holes(thin: ThinRows, picked: NDArray, block: Floats) -> None:
+    for r in range(len(picked)):
+        for e in range(thin.edges[picked[r]], thin.edges[picked[r] + np.uint64(1)]):
+            store(_cell(block, r, thin.flagged[thin.indices[e]]), thin.fills[thin.indices[e]])
+
+
+@inner
+def _centre(rows: Rows, picked: NDArray, block: Floats, notes: _Notes, sums: DenseSums) -> None:
+    """Replace each row x by √w (x − origin), and add up all but the products."""
+    codes, weights, vectors = rows.codes, rows.weights, sums.centred.shape[1]
+    for r in range(len(picked)):
+        k, weight = codes[picked[r]], 1.0
+        notes.classes[r] = k
+        if len(weights):
+            notes.weights[r] = weight = weights[picked[r]]
+            notes.roots[r] = np.sqrt(weight)
+        if not sums.rows[k] and vectors and np.isnan(sums.centred[k, 0, 0, 0]):
+            for v in range(vectors):
+                store(address(sums.centred, (k, v, 0, 0)), load(_cell(block, r, v * LANES)))
+        sums.rows[k] += 1
+        sums.totals[k] += weight
+        root = repeated(notes.roots[r])
+        at, own = _cell(block, r, 0), address(sums.centred, (k, 0, 0, 0))
+        for left in range(vectors, 0, -3):
+            for v in range(3):
+                if v < left:
+                    cell, origin = at + 8 * LANES * v, own + 24 * LANES * v
+                    value = (load(cell) - load(origin)) * root
+                    store(cell, value)
+                    add_to(origin + 8 * LANES, value * root)
+                    add_to(origin + 16 * LANES, value * value)
+            at, own = at + block.strides[0], own + 24 * PANEL
+
+
+@inner
+def _add_products(
+    block: Floats, low: int, count: int, width: int, products: Floats, k: int
+) -> None:
+    """Add BᵀB on and above the diagonal, for `count` rows of the block B from `low`."""
+    step = products.strides[1]
+    for top in range(0, width, PANEL):
+        for left in range(top, width, PANEL):
+            right = min(left + PANEL, width)
+            for i in range(top, min(top + PANEL, width), TILE):
+                j = max(left, i // LANES * LANES)
+                a, b, out = _cell(block, low, i), _cell(block, low, j), address(products, (k, i, j))
+                # A constant lets the compiler drop the vectors that are not needed.
+                if right - j == PANEL:
+                    _add_tile(a, b, count, 3, out, step)
+                elif right - j == 2 * LANES:
+                    _add_tile(a, b, count, 2, out, step)
+                else:
+                    _add_tile(a, b, count, 1, out, step)
+
+
+@inner
+def _add_tile(a: int, b: int, count: int, vectors: int, out: int, step: int) -> None:
+    for i in range(TILE):
+        prefetch(out + i * step + 8 * PANEL)
+        prefetch(out + i * step + 8 * PANEL + 64)
+    for row in tile(a, 8 * PANEL, b, count, vectors):
+        add_to(out, row[0])
+        if vectors > 1:
+            add_to(out + 8 * LANES, row[1])
+        if vectors > 2:
+            add_to(out + 16 * LANES, row[2])
+        out += step
+
+
+@inner
+def _add_levels(
+    thin: ThinRows, picked: NDArray, block: Floats, notes: _Notes, sums: ThinSums
+) -> None:
+    levels, classes, matrices, weights, roots = notes
+    for c in range(len(levels)):
+        start, offset = thin.codes[c], thin.offsets[c]
+        for r in range(len(picked)):
+            levels[c, r] = offset + read(start + 4 * np.int64(picked[r]), np.uint32)
+    if len(sums.gram):
+        _add_pairs(notes, len(picked), sums.gram)
+    for r in range(len(picked) if len(levels) else 0):
+        weight, own = weights[r], address(sums.sums, (classes[r], 0))
+        for c in range(len(levels)):
+            _add_one(own + 8 * levels[c, r], weight)
+        if not len(sums.gram):
+            continue
+        for panel in range(len(block)):
+            own, values = (
+                address(sums.cross, (matrices[r], panel, 0, 0)),
+                _panel_row(block, panel, r, roots[r]),
+            )
+            for c in range(len(levels)):
+                _add_panel_row(own + 8 * PANEL * levels[c, r], values)
+
+
+@inner
+def _add_pairs(notes: _Notes, count: int, gram: Floats) -> None:
+    """Three pairs of categories at a time: few tables are in use, and no sum waits for its last."""
+    levels, size = notes.levels, len(notes.levels)
+    for c in range(size - 1):
+        for later in range(c + 1, size, 3):
+            second, third = np.uint64(min(later + 1, size - 1)), np.uint64(min(later + 2, size - 1))
+            for r in range(count):
+                row, weight = address(gram, (notes.matrices[r], levels[c, r], 0)), notes.weights[r]
+                cells = levels[np.uint64(later), r], levels[second, r], levels[third, r]
+                _add_one(row + 8 * cells[0], weight)
+                if later + 1 < size:
+                    _add_one(row + 8 * cells[1], weight)
+                if later + 2 < size:
+                    _add_one(row + 8 * cells[2], weight)
+
+
+@inner
+def _add_one(at: int, value: float) -> None:
+    store(at, read(at, np.float64) + value)
+
+
+@inner
+def _add_entries(
+    thin: ThinRows, picked: NDArray, block: Floats, notes: _Notes, sums: ThinSums
+) -> None:
+    (levels, classes, matrices, weights, roots), indices, entries = (
+        notes,
+        thin.indices,
+        thin.entries,
+    )
+    for r in range(len(picked)):
+        k, g, stop = classes[r], matrices[r], thin.edges[picked[r] + np.uint64(1)]
+        for e in range(thin.edges[picked[r]], stop):
+            own, factor = indices[e], weights[r] * entries[e]
+            sums.sums[k, own] += factor
+            sums.squares[k, own] += factor * entries[e]
+            if not len(sums.gram):
+                continue
+            for later in range(e + np.uint64(1), stop):
+                sums.gram[g, own, indices[later]] += factor * entries[later]
+            for c in range(len(levels)):
+                sums.gram[g, own, levels[c, r]] += factor
+            for panel in range(len(block)):
+                at = address(sums.cross, (g, panel, own, 0))
+                _add_panel_row(at, _panel_row(block, panel, r, roots[r] * entries[e]))
+
+
+@inner
+def _panel_row(block: Floats, panel: int, r: int, factor: float) -> Any:
+    at, times = address(block, (panel, r, 0)), repeated(factor)
+    return load(at) * times, load(at + 8 * LANES) * times, load(at + 16 * LANES) * times
+
+
+@inner
+def _add_panel_row(at: int, values: Any) -> None:
+    add_to(at, values[0])
+    add_to(at + 8 * LANES, values[1])
+    add_to(at + 16 * LANES, values[2])
 
 
 @compiled
@@ -212,81 +325,33 @@ def mirror_less(upper: Floats, out: Floats) -> None:
 
 
 @compiled
-def add_thin(
-    columns: NDArray,
-    codes: NDArray,
-    weights: Floats,
-    means: Floats,
-    levels: NDArray,
-    edges: NDArray,
-    indices: NDArray,
-    entries: Floats,
-    residuals: Floats,
-    sums: Floats,
-    squares: Floats,
-    cross: Floats,
-    gram: Floats,
-) -> None:
-    """Add up w t and (but for levels) w t² for each class, w t rᵀ, and w t tᵀ above the diagonal.
-
-    t is a row of the CSR matrix (`edges`, `indices`, `entries`) with a one at each of its `levels`,
-    and r is the dense row minus its class mean. `cross` and `gram` are like `add_dense`'s products.
-    `residuals` is room for a block of r. Its rows and those of `cross` are padded to whole lanes.
-    """
-    width, padded = len(columns) if len(gram) else 0, cross.shape[2]
-    column, picked = np.empty(BLOCK), np.empty(BLOCK, np.int64)
-    at, value = np.empty(sums.shape[1], np.uint32), np.empty(sums.shape[1])
-    for start in range(0, len(codes), len(residuals)):
-        count = min(len(residuals), len(codes) - start)
-        for r in range(count):
-            picked[r] = start + r
-        for j in range(width):
-            _gather(
-                columns[j, ADDRESS], columns[j, STRIDE], columns[j, TYPE], picked[:count], column
-            )
-            for r in range(count):
-                residuals[r, j] = column[r] - means[codes[np.uint64(start + r)], j]
-        for r in range(count):
-            row = np.uint64(start + r)
-            k, w, filled = codes[row], weights[row] if len(weights) else 1.0, 0
-            for e in range(edges[row], edges[row + np.uint64(1)]):
-                at[filled], value[filled] = indices[e], entries[e]
-                sums[k, indices[e]] += w * entries[e]
-                squares[k, indices[e]] += w * entries[e] * entries[e]
-                filled += 1
-            for c in range(len(levels)):
-                sums[k, levels[c, row]] += w
-            if not len(gram):
-                continue
-            g = k if len(gram) > 1 else np.uint32(0)
-            source = np.int64(residuals.ctypes.data) + r * residuals.strides[0]
-            base = np.int64(cross.ctypes.data) + g * cross.strides[0]
-            # The levels have a loop of their own, whose fixed length the processor can predict.
-            for c in range(len(levels)):
-                own = levels[c, row]
-                for other in range(c):
-                    gram[g, levels[other, row], own] += w
-                for j in range(0, 8 * padded, 8 * LANES):
-                    _add_lanes(base + own * cross.strides[1] + j, source + j, w)
-            for a in range(filled):
-                own, factor = at[a], w * value[a]
-                for b in range(np.uint64(a + 1), np.uint64(filled)):
-                    gram[g, own, at[b]] += factor * value[b]
-                for c in range(len(levels)):
-                    gram[g, own, levels[c, row]] += factor
-                for j in range(0, 8 * padded, 8 * LANES):
-                    _add_lanes(base + own * cross.strides[1] + j, source + j, factor)
-
-
-@compiled
 def mark_used(codes: NDArray, used: NDArray) -> None:
     for code in codes:
         if not 0 <= code < len(used):
             raise IndexError("A code is outside its dictionary.")
-        used[code] = True
+        used[np.uint64(code)] = True
 
 
 @compiled
 def look_up(codes: NDArray, table: NDArray, out: NDArray) -> None:
     for r in range(len(codes)):
-        out[r] = table[codes[r]]
+        out[r] = table[np.uint64(codes[r])]
+
+
+@compiled
+def zero_bits(bits: NDArray, first: int, count: int) -> NDArray:
+    """Return which of the `count` bits from `first` are 0, counting from each byte's lowest."""
+    found, n_found, start, stop = np.empty(count, np.int64), 0, address(bits, (0,)), first + count
+    at = first // 8 * 8
+    while at < stop:
+        step, word = 8, ~np.int64(bits[at // 8]) & 255
+        if at + 64 <= stop:
+            step, word = 64, ~read(start + at // 8, np.int64)
+        while word:
+            bit = at + trailing_zeros(word)
+            if first <= bit < stop:
+                found[n_found] = bit - first
+                n_found += 1
+            word &= word - 1
+        at += step
+    return found[:n_found].copy()

@@ -1,4 +1,4 @@
-"""The kernel for dense rows: order by class, centre in cache-sized blocks, multiply."""
+"""Rows to moments: centre them in cache-sized blocks, and multiply."""
 
 import math
 
@@ -7,66 +7,74 @@ from numpy.typing import NDArray
 
 from streamlda.stats.columns import Columns, column_table, plain
 from streamlda.stats.moments import Floats, Indices, Keeps, KeptRows, Moments, two_sum
+from streamlda.stats.sums import DenseSums, Rows, ThinSums, aligned_zeros
+from streamlda.stats.thin import NO_ROWS, Thin, with_thin
 
 # Rows are put in order of class this many bytes at a time, so that they are fetched only once.
-WINDOW_BYTES = 1 << 19
+WINDOW_BYTES = 1 << 18
 
 # Centring on a row, not the mean, costs digits if that row is an outlier. Past this ratio of the
 # squares about the row to those about the mean, the batch is done again about the mean.
 CANCELLATION = 1e3
 
 
-def n_matrices(keeps: Keeps, n_classes: int) -> int:
-    return {"diagonal": 0, "pooled": 1, "per_class": n_classes}[keeps]
-
-
-def reduce_dense(
-    X: NDArray | Columns, codes: Indices, n_classes: int, weights: Floats | None, keeps: Keeps
+def reduce_rows(
+    X: NDArray | Columns,
+    thin: Thin | None,
+    codes: Indices,
+    n_classes: int,
+    weights: Floats | None,
+    keeps: Keeps,
 ) -> Moments:
-    """Return the moments of X, in which every class 0 ≤ code < `n_classes` has some weight.
+    """Return the moments of X, then `thin`. Every class 0 ≤ code < `n_classes` has some weight.
 
     A NaN, an infinity or an overflow shows as a value in `squares` that is not finite.
     """
-    from streamlda.stats.compiled import BLOCK, add_dense, mirror_less
+    from streamlda.stats.compiled import BLOCK, LANES, PANEL, add_rows, mirror_less
 
-    (count, width), (table, _alive) = X.shape, column_table(X)
-    matrices = n_matrices(keeps, n_classes)
-    blocks = max(WINDOW_BYTES * count // (X.nbytes + 8 * count), n_classes) // BLOCK
-    window = min(max(blocks, matrices, 1) * BLOCK, count)
-    given = table, plain(codes, np.uint32), plain(weights, float), window
-    block = aligned_zeros(width + 3, BLOCK + 8)
+    (count, width), (table, adjacent, _alive) = X.shape, column_table(X)
+    matrices = {"diagonal": 0, "pooled": 1, "per_class": n_classes}[keeps]
+    padded, panels = math.ceil(width / LANES) * LANES, math.ceil(width / PANEL)
+    window = 0
+    # Order makes runs for each class's product, and keeps many classes' sums in cache.
+    if matrices > 1 or 24 * n_classes * padded > WINDOW_BYTES:
+        window = min(max(WINDOW_BYTES * count // (X.nbytes + 8 * count), BLOCK * n_classes), count)
+    rows = Rows(table, adjacent, plain(codes, np.uint32), plain(weights, float))
+    thin_rows, size = (NO_ROWS, 0) if thin is None else (thin.rows(X), thin.edges[-1])
+    block = aligned_zeros(panels, BLOCK + 2, PANEL)
     # A row of the class as its origin makes a constant column exactly zero.
-    origins = np.full((width, n_classes), np.nan)
+    means = np.full((n_classes, padded), np.nan)
     with np.errstate(invalid="ignore", over="ignore"):
         for _ in range(2):
-            rows, totals = np.zeros(n_classes, np.int64), np.zeros(n_classes)
-            sums, raw = np.zeros((2, width, n_classes))
-            upper = np.zeros((matrices, width + 3, width + 3))
-            add_dense(*given, block, origins, rows, totals, sums, raw, upper)
-            pull = sums / np.sqrt(totals)
+            centred = aligned_zeros(n_classes, padded // LANES, 3, LANES)
+            centred[:, :, 0] = means.reshape(n_classes, -1, LANES)
+            counts, totals = np.zeros(n_classes, np.int64), np.zeros(n_classes)
+            upper = aligned_zeros(matrices, padded, padded + 8 * (padded % 64 == 0))
+            thin_sums = ThinSums(
+                np.zeros((n_classes, size)),
+                np.zeros((n_classes, size)),
+                aligned_zeros(matrices, panels, size, PANEL),
+                np.zeros((matrices, size, size)),
+            )
+            dense_sums = DenseSums(counts, totals, centred, upper)
+            add_rows(rows, dense_sums, thin_rows, thin_sums, window, block)
+            origins, sums, raw = np.moveaxis(centred, 2, 0).reshape(3, n_classes, padded)
+            shifts = sums / totals[:, None]
+            pull = shifts * np.sqrt(totals)[:, None]
             squares = np.maximum(raw - pull**2, 0)
-            origins, residues = two_sum(origins, sums / totals)
+            means, residues = two_sum(origins, shifts)
             lost = raw - CANCELLATION * squares
-            if not ((lost if keeps == "per_class" else lost.sum(axis=1)) > 0).any():
+            if not ((lost if keeps == "per_class" else lost.sum(axis=0)) > 0).any():
                 break
+        found = means, residues, squares, shifts, pull
+        means, residues, squares, shifts, pull = (np.ascontiguousarray(a[:, :width]) for a in found)
         products = None
         if keeps != "diagonal":
-            products = (
-                pull @ pull.T
-                if keeps == "pooled"
-                else np.einsum("ik,jk->kij", pull, pull, order="C")
-            )
+            products = pull.T @ pull if keeps == "pooled" else pull[:, :, None] * pull[:, None, :]
             for half, whole in zip(upper, products.reshape(matrices, width, width), strict=True):
                 mirror_less(half, whole)
-    means, residues, squares = (np.ascontiguousarray(a.T) for a in (origins, residues, squares))
-    return Moments(keeps, rows, totals, means, residues, squares, products)
-
-
-def aligned_zeros(*shape: int) -> Floats:
-    """Return zeros that start on a cache line, as a vector load across two takes twice as long."""
-    spare = np.zeros(math.prod(shape) + 8)
-    start = -spare.ctypes.data % 64 // 8
-    return spare[start : start + len(spare) - 8].reshape(shape)
+        moments = Moments(keeps, counts, totals, means, residues, squares, products)
+        return moments if thin is None else with_thin(moments, shifts, thin.edges, thin_sums)
 
 
 def keep_rows(moments: Moments, X: NDArray, codes: Indices, weights: Floats | None) -> KeptRows:

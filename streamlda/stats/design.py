@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from streamlda.stats.columns import Columns
-from streamlda.stats.dense import keep_rows, reduce_dense
+from streamlda.stats.columns import Columns, plain
+from streamlda.stats.dense import keep_rows, reduce_rows
 from streamlda.stats.labels import Coded
 from streamlda.stats.layout import Layout
 from streamlda.stats.moments import WIDE, Floats, Indices, Keeps
 from streamlda.stats.statistics import Statistics
-from streamlda.stats.thin import Thin, flag_matrix, with_thin
+from streamlda.stats.thin import Thin, flag_matrix
 
 # A sparse column or a missing flag with more than this share of entries is multiplied as a dense
 # one. That is faster, and centring it first keeps a column of large values exact.
@@ -58,16 +58,13 @@ class Design:
         )
 
     def reduce(self, keeps: Keeps, may_keep_rows: bool = True) -> Statistics:
-        """Return the statistics. Bad numbers show as `squares` that are not finite."""
+        """Return the statistics, not yet refilled. Bad numbers show as `squares` not finite."""
         dense, thin, order = self._split()
         codes, n_classes = self.labels.codes, len(self.labels.values)
         width = self.layout.n_features
         as_rows = may_keep_rows and keeps != "diagonal" and len(self) <= width >= WIDE
         detail = "diagonal" if as_rows else keeps
-        moments = reduce_dense(dense, codes, n_classes, self.weights, detail)
-        if thin is not None:
-            with np.errstate(invalid="ignore", over="ignore"):
-                moments = with_thin(moments, dense, thin, codes, self.weights)
+        moments = reduce_rows(dense, thin, codes, n_classes, self.weights, detail)
         if as_rows:
             full = np.asarray(dense) if thin is None else np.hstack([dense, thin.dense()])
             moments = replace(
@@ -75,9 +72,7 @@ class Design:
             )
         if order is not None:
             moments = moments.select(order)
-        statistics = Statistics(self.labels.values, self.layout, moments)
-        with np.errstate(invalid="ignore", over="ignore"):
-            return statistics.refilled() if self.holes else statistics
+        return Statistics(self.labels.values, self.layout, moments)
 
     def _split(self) -> tuple[Any, Thin | None, Indices | None]:
         """Return the dense and the mostly zero features, and where each feature is among them."""
@@ -96,16 +91,17 @@ class Design:
             heavy = np.diff(loose.indptr) > DENSE_SHARE * count
         else:
             heavy = np.bincount(loose.indices, minlength=loose.shape[1]) > DENSE_SHARE * count
+        codes = tuple(plain(code, np.uint32) for code in self.codes)
         if not heavy.any():
-            return dense, Thin(loose, self.codes, sizes), None
+            return dense, Thin(loose, codes, sizes), None
         moved, left = np.flatnonzero(heavy), np.flatnonzero(~heavy)
         order = np.arange(self.layout.n_features)
         order[dense.shape[1] + np.concatenate([moved, left])] = order[dense.shape[1] :][
             : len(heavy)
         ]
-        own = dense.arrays if isinstance(dense, Columns) else dense.T
+        own = dense.filled() if isinstance(dense, Columns) else dense.T
         dense = Columns([*own, *loose[:, moved].T.toarray(order="C")])
-        return dense, Thin(loose[:, left], self.codes, sizes), order
+        return dense, Thin(loose[:, left], codes, sizes), order
 
 
 def concatenate(designs: tuple[Design, ...], max_categories: int) -> Design:

@@ -37,6 +37,8 @@ class Statistics:
 
     def refilled(self) -> "Statistics":
         """Move the fill of each column's missing values to the mean of its other values."""
+        if not self.layout.flagged:
+            return self
         layout = mean_filled(self.layout, [self])
         return Statistics(self.classes, layout, self.aligned(self.classes, layout))
 

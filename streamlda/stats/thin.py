@@ -1,18 +1,24 @@
-"""The kernel for mostly zero features: sparse columns, missing flags and category levels."""
+"""Mostly zero features: sparse columns, missing flags and category levels.
 
-import math
+They are never densified. A row costs the square of its entries, so the time follows the columns
+and not their levels.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from streamlda.stats.columns import Columns, column_table, plain
-from streamlda.stats.dense import aligned_zeros, n_matrices
+from streamlda.stats.columns import Columns, plain
 from streamlda.stats.moments import Floats, Indices, Moments
+from streamlda.stats.sums import ThinRows, ThinSums
+
+_TYPES = ("i8", "u8", "u8", "u4", "f8", "u4", "f8")
+NO_ROWS = ThinRows(*(np.zeros(0, kind) for kind in _TYPES))
 
 
 def flag_matrix(holes: Sequence[Indices], count: int) -> Any:
@@ -24,53 +30,38 @@ def flag_matrix(holes: Sequence[Indices], count: int) -> Any:
 
 @dataclass(frozen=True)
 class Thin:
-    """Mostly zero features: the columns of a sparse matrix, then the levels of categories."""
+    """The columns of a sparse matrix, then the levels of categories with contiguous codes."""
 
     loose: Any
-    codes: tuple[Indices, ...]
+    codes: tuple[NDArray[np.uint32], ...]
     sizes: list[int]
 
     @property
     def edges(self) -> list[int]:
         """Where each category's levels start among the features, and where the last ones end."""
-        return np.cumsum([self.loose.shape[1], *self.sizes]).tolist()
+        return list(accumulate([self.loose.shape[1], *self.sizes]))
 
-    def levels(self) -> NDArray[np.uint32]:
-        """Return the feature that is 1, for each category and row."""
-        levels = np.empty((len(self.codes), self.loose.shape[0]), np.uint32)
-        for row, code, offset in zip(levels, self.codes, self.edges, strict=False):
-            np.add(code, np.uint32(offset), out=row, casting="unsafe")
-        return levels
+    def rows(self, beside: NDArray | Columns) -> ThinRows:
+        """Return them for the compiled loop. The matrix flags any holes that `beside` has."""
+        loose, holes = self.loose.tocsr(), beside.holes if isinstance(beside, Columns) else {}
+        addresses = [code.ctypes.data for code in self.codes]
+        parts = addresses, self.edges[:-1], loose.indptr, loose.indices, loose.data
+        return ThinRows(
+            *map(plain, (*parts, [*holes], [fill for _, fill in holes.values()]), _TYPES)
+        )
 
     def dense(self) -> Floats:
         full = np.pad(self.loose.toarray(), [(0, 0), (0, sum(self.sizes))])
-        full[np.arange(len(full)), self.levels()] = 1
+        for code, offset in zip(self.codes, self.edges, strict=False):
+            full[np.arange(len(full)), code + offset] = 1
         return full
 
 
-def with_thin(
-    moments: Moments, dense: NDArray | Columns, thin: Thin, labels: Indices, weights: Floats | None
-) -> Moments:
-    """Extend the moments of the dense features with the mostly zero ones, never densified.
-
-    A row costs the square of its entries, so the time follows the columns and not their levels.
-    """
-    from streamlda.stats.compiled import BLOCK, LANES, add_thin
-
-    (n_classes, width), edges, loose = moments.means.shape, thin.edges, thin.loose.tocsr()
-    matrices, size = n_matrices(moments.keeps, n_classes), edges[-1]
-    sums, raw = np.zeros((2, n_classes, size))
-    padded = math.ceil(width / LANES) * LANES
-    cross, gram = aligned_zeros(matrices, size, padded), np.zeros((matrices, size, size))
-    table, _alive = column_table(dense)
-    rows = table, plain(labels, np.uint32), plain(weights, float), moments.means, thin.levels()
-    entries = (
-        plain(loose.indptr, np.uint64),
-        plain(loose.indices, np.uint32),
-        plain(loose.data, float),
-    )
-    add_thin(*rows, *entries, aligned_zeros(BLOCK // 2, padded), sums, raw, cross, gram)
-    cross = cross[:, :, :width]
+def with_thin(moments: Moments, shifts: Floats, edges: list[int], found: ThinSums) -> Moments:
+    """Extend the moments of the dense features, whose means are `shifts` from their origins."""
+    sums, raw, cross, gram = found
+    (matrices, panels, size, lanes), width = cross.shape, moments.n_features
+    cross = cross.swapaxes(1, 2).reshape(matrices, size, panels * lanes)[:, :, :width]
     raw[:, edges[0] :] = sums[:, edges[0] :]
     means = sums / moments.weights[:, None]
     squares = raw - sums * means
@@ -85,7 +76,7 @@ def with_thin(
         products[:, :width, :width] = moments.products
         for at, whole in enumerate(products):
             own = slice(at, at + 1) if moments.keeps == "per_class" else slice(None)
-            cross[at] -= sums[own].T @ moments.residues[own]
+            cross[at] -= sums[own].T @ shifts[own]
             whole[width:, :width], whole[:width, width:] = cross[at], cross[at].T
             pull = sums[own] / np.sqrt(moments.weights[own])[:, None]
             np.add(gram[at], gram[at].T, out=whole[width:, width:])

@@ -97,8 +97,8 @@ def test_a_memory_mapped_array_is_not_copied(tmp_path, order):
 
 PEAK = """
 import sys
-from streamlda.cli.main import main
-assert main(sys.argv[1:]) == 0
+from streamlda.cli.main import run
+assert run() == 0
 print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
 """
 

@@ -13,8 +13,7 @@ from streamlda.sources.text.json_lines import JsonParser
 from streamlda.sources.text.streams import Readable, Stream, decoding, open_stream
 
 _SMALLEST_BLOCK = 64
-# Larger blocks fall out of the processor's cache and parse no faster.
-_LARGEST_BLOCK = 2 << 20
+_LARGEST_BLOCK = 6 << 20
 
 
 @dataclass(frozen=True)

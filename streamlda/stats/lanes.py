@@ -1,0 +1,207 @@
+"""Vector registers for Numba, and the one matrix product that the compiled loops share."""
+
+import operator
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils, codegen
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The float64 numbers in a register. A tile is TILE × PANEL sums, which fill twelve registers.
+LANES = 8 if "+avx512f" in codegen.get_host_cpu_features() else 4
+TILE, PANEL = 4, 3 * LANES
+
+_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+_OPTIONS: Any = {"nogil": True, "error_model": "numpy"}
+
+# Callers leave out an intrinsic's first argument, which its annotations cannot say.
+_intrinsic: Callable[[Any], Any] = extending.intrinsic
+
+
+def compiled(function: Function) -> Function:
+    """Compile a loop that Python calls, on first use, and cache it on disk."""
+    # Numba notices changes only to the loop's own file, so this file's go into the cached name.
+    function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
+    try:
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:  # No folder can be written to.
+        return cast(Function, numba.njit(**_OPTIONS)(function))
+
+
+def inner(function: Function) -> Function:
+    """Compile a part of such a loop."""
+    return cast(Function, extending.register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+class _Lanes(types.Type):
+    """LANES float64 numbers, with +, − and *."""
+
+
+_LANES = _Lanes("Lanes")
+extending.register_model(_Lanes)(partial(extending.models.PrimitiveModel, be_type=_VECTOR))
+
+
+def _define(operation: Any, instruction: str) -> None:
+    @extending.type_callable(operation)
+    def typing(context: Any) -> Any:
+        return lambda a, b: _LANES if a == b == _LANES else None
+
+    @extending.lower_builtin(operation, _Lanes, _Lanes)
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return getattr(builder, instruction)(*arguments, flags=["contract"])
+
+
+for _pair in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul")):
+    _define(*_pair)
+
+
+@_intrinsic
+def address(typing: Any, array: Any, index: Any) -> Any:
+    """Return the address of `array[index]`, where the index is a tuple with nothing negative."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        parts = zip(cgutils.unpack_tuple(builder, arguments[1]), index, strict=True)
+        at = [context.cast(builder, value, kind, types.intp) for value, kind in parts]
+        held = context.make_array(array)(context, builder, arguments[0])
+        pointer = cgutils.get_item_pointer(context, builder, array, held, at)
+        return builder.ptrtoint(pointer, ir.IntType(64))
+
+    return types.int64(array, index), emit
+
+
+def _fetch(builder: Any, at: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(at, kind.as_pointer()), align=1)
+
+
+@_intrinsic
+def read(typing: Any, at: Any, kind: Any) -> Any:
+    """Return the number of type `kind` at an address, so that one loop serves every array."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _fetch(builder, arguments[0], context.get_data_type(kind.instance_type))
+
+    return kind.instance_type(types.int64, kind), emit
+
+
+def _as_floats(builder: Any, values: Any, number: Any) -> Any:
+    if number in types.integer_domain:
+        return (builder.sitofp if number.signed else builder.uitofp)(values, _VECTOR)
+    return builder.fpext(values, _VECTOR)
+
+
+def _joined(builder: Any, numbers: list[Any]) -> Any:
+    values = ir.VectorType(numbers[0].type, LANES)(ir.Undefined)
+    for lane, number in enumerate(numbers):
+        values = builder.insert_element(values, number, ir.IntType(32)(lane))
+    return values
+
+
+@_intrinsic
+def load_as(typing: Any, at: Any, kind: Any) -> Any:
+    """Return the LANES numbers of type `kind` at an address, as float64."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(context.get_data_type(kind.instance_type), LANES)
+        return _as_floats(builder, _fetch(builder, arguments[0], vector), kind.instance_type)
+
+    return _LANES(types.int64, kind), emit
+
+
+@_intrinsic
+def load_across(typing: Any, starts: Any, offset: Any, kind: Any) -> Any:
+    """Like `load_as`, for the numbers `offset` past each of the LANES addresses at `starts`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        numbers, word = [], ir.IntType(64)
+        for lane in range(LANES):
+            start = _fetch(builder, builder.add(arguments[0], word(8 * lane)), word)
+            at = builder.add(start, arguments[1])
+            numbers.append(_fetch(builder, at, context.get_data_type(kind.instance_type)))
+        return _as_floats(builder, _joined(builder, numbers), kind.instance_type)
+
+    return _LANES(types.int64, types.int64, kind), emit
+
+
+@inner
+def load(at: int) -> Any:
+    return load_as(at, np.float64)
+
+
+@_intrinsic
+def store(typing: Any, at: Any, values: Any) -> Any:
+    """Write a vector, or one number as float64."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        at, values = arguments
+        builder.store(values, builder.inttoptr(at, values.type.as_pointer()), align=1)
+
+    return types.none(types.int64, _LANES if values == _LANES else types.float64), emit
+
+
+@_intrinsic
+def repeated(typing: Any, value: Any) -> Any:
+    """Return one number in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _joined(builder, [arguments[0]] * LANES)
+
+    return _LANES(types.float64), emit
+
+
+@_intrinsic
+def prefetch(typing: Any, at: Any) -> Any:
+    """Start to bring an address into the cache. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [builder.inttoptr(arguments[0], kind.args[0]), *map(word, (0, 2, 1))])
+
+    return types.none(types.int64), emit
+
+
+@_intrinsic
+def trailing_zeros(typing: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit
+
+
+@inner
+def add_to(at: int, values: Any) -> None:
+    store(at, load(at) + values)
+
+
+@inner
+def tile(a: int, step: int, b: int, count: int, vectors: int) -> Any:
+    """Return AᵀB as TILE rows of three vectors, of which the first `vectors` are computed.
+
+    A has `count` rows of TILE numbers, `step` bytes apart. B has as many rows, of PANEL numbers.
+    """
+    zero = repeated(0.0)
+    s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = s30 = s31 = s32 = zero
+    for _ in range(count):
+        b0 = load(b)
+        b1 = load(b + 8 * LANES) if vectors > 1 else zero
+        b2 = load(b + 16 * LANES) if vectors > 2 else zero
+        # One number of A at a time, as there are only sixteen registers.
+        x = repeated(read(a, np.float64))
+        s00, s01, s02 = s00 + x * b0, s01 + x * b1, s02 + x * b2
+        x = repeated(read(a + 8, np.float64))
+        s10, s11, s12 = s10 + x * b0, s11 + x * b1, s12 + x * b2
+        x = repeated(read(a + 16, np.float64))
+        s20, s21, s22 = s20 + x * b0, s21 + x * b1, s22 + x * b2
+        x = repeated(read(a + 24, np.float64))
+        s30, s31, s32 = s30 + x * b0, s31 + x * b1, s32 + x * b2
+        a, b = a + step, b + 8 * PANEL
+    return (s00, s01, s02), (s10, s11, s12), (s20, s21, s22), (s30, s31, s32)
