@@ -53,7 +53,7 @@ def _images(workloads):
     pixels = pa.FixedSizeListArray.from_arrays(X.astype(np.uint8).ravel(), X.shape[1])
     table, size = pa.table({"image": pixels, LABEL: y}), workloads.pick(2048, 64)
     usages = []
-    for copies in (1, 3):
+    for copies in (2, 6):
         path = workloads.scratch / f"images-{copies}.parquet"
         pq.write_table(pa.concat_tables([table] * copies), path, row_group_size=10_000)
         options = "--label", LABEL, "--model", "kernel", "--n-basis", str(size)

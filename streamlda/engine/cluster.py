@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import dask
 from dask.sizeof import sizeof
@@ -56,14 +57,20 @@ def on_dask(
     leaf = dask.delayed(Opaque(_reduce, (reduce,)), name="reduce", pure=False)
     branch = dask.delayed(Opaque(_merge, (merge,)), name="merge", pure=False)
 
+    busy: set[Any] = set()
+
+    def started(partition: Partition) -> Any:
+        """Wait for a free thread first: Dask would queue a partition behind a slow one."""
+        from distributed import as_completed
+
+        while len(busy) >= threads + threads // 4:
+            busy.remove(next(as_completed(busy, client.loop)))
+        future = client.submit(Opaque(_reduce, (partition, reduce)), key=f"reduce-{uuid4().hex}")
+        busy.add(future)
+        return future
+
     def tree(parts: list[Any]) -> Any:
-        if is_lazy:
-            level = [leaf(part) for part in parts]
-        else:
-            level = [
-                dask.delayed(Opaque(_reduce, (p, reduce)), name="reduce", pure=False)()
-                for p in parts
-            ]
+        level = list(map(leaf if is_lazy else started, parts))
         while len(level) > 1:
             pairs = [branch(*level[at : at + 2]) for at in range(0, len(level) - 1, 2)]
             level = pairs + level[2 * len(pairs) :]
@@ -85,5 +92,5 @@ def on_dask(
         while running:
             yield running.popleft().result()
     finally:
-        for future in running:
+        for future in (*running, *busy):
             future.cancel()

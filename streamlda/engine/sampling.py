@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from streamlda.engine.execution import Execution
 from streamlda.engine.passes import reduce_source
@@ -85,6 +86,8 @@ def sample(
     drawn = reduce_source(
         source, sampler.reduce, sampler.merge, execution, encoding, use=use, hashes=True
     )
+    # What follows a sample is work in NumPy, which cannot use what Arrow has kept.
+    pa.default_memory_pool().release_unused()
     if drawn is None:
         raise InputError(f"{source.name}: no row has a label and a weight above zero.")
     return drawn[0]

@@ -70,7 +70,9 @@ def reduce_rows(
         means, residues, squares, shifts, pull = (np.ascontiguousarray(a[:, :width]) for a in found)
         products = None
         if keeps != "diagonal":
-            products = pull.T @ pull if keeps == "pooled" else pull[:, :, None] * pull[:, None, :]
+            # NumPy halves the arithmetic for an array times itself, but is slow to mirror it.
+            twin = pull.copy() if n_classes < 256 else pull
+            products = pull.T @ twin if keeps == "pooled" else pull[:, :, None] * pull[:, None, :]
             for half, whole in zip(upper, products.reshape(matrices, width, width), strict=True):
                 mirror_less(half, whole)
         moments = Moments(keeps, counts, totals, means, residues, squares, products)

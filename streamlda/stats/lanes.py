@@ -29,7 +29,7 @@ _intrinsic: Callable[[Any], Any] = extending.intrinsic
 def compiled(function: Function) -> Function:
     """Compile a loop that Python calls, on first use, and cache it on disk."""
     # Numba notices changes only to the loop's own file, so this file's go into the cached name.
-    function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
+    function.__qualname__ += f"_{LANES}_{zlib.crc32(Path(__file__).read_bytes()):x}"
     try:
         return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # No folder can be written to.
