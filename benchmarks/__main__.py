@@ -8,7 +8,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-from benchmarks import arrays, family, files, models, processes, results, sweep
+from benchmarks import arrays, family, files, large, models, processes, results, sweep
 from benchmarks.workloads import Workloads
 
 GROUPS = {
@@ -30,6 +30,9 @@ GROUPS = {
     "wide": models.wide,
     "cross_validate": models.cross_validation,
     "sweep": sweep.sweep,
+    "long_log": large.long_log,
+    "many_files": large.many_files,
+    "many_features": large.many_features,
 }
 
 

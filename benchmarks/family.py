@@ -59,7 +59,13 @@ def _images(workloads):
         options = "--label", LABEL, "--model", "kernel", "--n-basis", str(size)
         usages.append(run_streamlda("fit", path, *options, "-o", workloads.scratch / "kernel.npz"))
     once, thrice = usages
-    work, note = f"KernelLDA, basis of {size:,}, 3× the rows", f"{thrice.seconds:.1f} s"
+    work, note = f"KernelLDA, basis of {size:,}, {6 * len(y):,} rows", f"{thrice.seconds:.1f} s"
     return Result(
-        work, thrice.megabytes, "1× the rows", once.megabytes, at_most=1.1, note=note, unit="MB"
+        work,
+        thrice.megabytes,
+        "a third of the rows",
+        once.megabytes,
+        at_most=1.1,
+        note=note,
+        unit="MB",
     )

@@ -14,7 +14,7 @@ from benchmarks.measuring import CORES
 NEAR_LIMIT = 1.25
 
 _LINE = "{:<44} {:>9}  {:<30} {:>9} {:>9} {:>13} {:>7}  {:<6} {}"
-_PACKAGES = ("numpy", "scipy", "pyarrow", "zarr", "dask", "scikit-learn", "pandas")
+_PACKAGES = ("numpy", "numba", "scipy", "pyarrow", "zarr", "dask", "scikit-learn", "pandas")
 
 
 @dataclass(frozen=True)
