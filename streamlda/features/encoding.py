@@ -1,5 +1,6 @@
 """How a fitted model sees new rows."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from scipy import sparse
 from streamlda.errors import InputError
 from streamlda.features.batch import Batch
 from streamlda.features.blocks import Block, MixedBlock
-from streamlda.features.columns import NUMERIC_KINDS, categories, kind_of
+from streamlda.features.columns import NUMERIC_KINDS, categories, is_number, kind_of
 from streamlda.features.encoder import as_record_batch, missing_error
 from streamlda.features.names import require_names
 from streamlda.features.numbers import (
@@ -22,6 +23,7 @@ from streamlda.features.numbers import (
     number_variables,
 )
 from streamlda.features.options import Features
+from streamlda.stats.labels import plain_spelling
 from streamlda.stats.layout import UNUSED, Feature, Layout
 from streamlda.stats.moments import Floats, Indices
 
@@ -169,16 +171,30 @@ class _Slots:
         self.level_features = [groups.get(name, np.zeros(0, np.intp)) for name in self.level_slots]
         self.is_plain = np.array_equal(self.dense_at, np.arange(layout.n_features))
 
+    @cached_property
+    def _slots_by_number(self) -> dict[str, dict[str | None, int]]:
+        """A frame may hold as 2134 the code that a text file wrote as 02134."""
+
+        def number(level: str | None) -> str | None:
+            return level and plain_spelling(re.sub(r"^0+(?=\d+$)", "", level))
+
+        return {
+            name: {number(level): slot for level, slot in slots.items()} | slots
+            for name, slots in self.level_slots.items()
+        }
+
     def level_columns(self, rows: pa.RecordBatch, batch: Batch) -> Indices:
         """Return, for each category and row, the slot of its level."""
         result = np.empty((len(self.level_slots), len(rows)), np.int32)
         filling = iter(result)
         for column, kind in self.kinds.items():
             if column not in self.numeric:
+                as_numbers = kind == "text" and is_number(rows[column].type)
+                slots = self._slots_by_number if as_numbers else self.level_slots
                 for name, codes, levels in categories(
                     rows[column], column, kind, self.features, batch.place
                 ):
-                    lookup = [self.level_slots[name].get(level, self.UNSEEN) for level in levels]
+                    lookup = [slots[name].get(level, self.UNSEEN) for level in levels]
                     np.array(lookup, np.int32).take(codes, out=next(filling), mode="clip")
         return result
 

@@ -77,7 +77,8 @@ def check_weights(weights: Any, place: Place, column: str | None = None) -> Floa
         raise InputError(f"sample_weight must hold numbers: {error}") from None
     if len(weights) and not (weights.min() >= 0 and weights.max() < np.inf):
         row = int(np.argmin((weights >= 0) & (weights < np.inf)))
-        problem = f"the weight is {weights[row]}; weights must be finite and not negative."
+        found = "missing (NaN)" if np.isnan(weights[row]) else weights[row]
+        problem = f"the weight is {found}; weights must be finite and not negative."
         raise place.error(row, column, problem)
     return weights
 

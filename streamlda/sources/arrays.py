@@ -20,7 +20,8 @@ from streamlda.features.targets import check_weights, code_labels
 from streamlda.sources.frames import as_frame, batch_rows, narrowed, rows_of
 from streamlda.sources.ranges import Sequential, row_ranges
 from streamlda.sources.source import ZONE_KEY, Partition, Source, Use
-from streamlda.sources.tables import Plan
+from streamlda.sources.spelled import with_text_parsed
+from streamlda.sources.tables import Plan, TextOptions
 
 SMALL_BYTES = 4 << 20
 
@@ -69,6 +70,7 @@ class ArrayPartition:
     step: int
     size: int
     receipts: tuple[Receipt, ...] = ()
+    use: Use | None = None
 
     def batches(self) -> Iterator[Batch]:
         held = [a if a is None or _is_held(a) else a[self.start : self.stop] for a in self.arrays]
@@ -76,6 +78,10 @@ class ArrayPartition:
         for at in range(0, count, self.step):
             X, y, weights, groups = (_rows(a, at, at + self.step) for a in held)
             batch = _batch(X, y, weights, groups, Place(self.name, self.start + at))
+            if self.use is not None and self.use.kinds:
+                zone = self.use.features.timezone
+                X = with_text_parsed(batch.X, self.use.kinds, batch.place, zone, TextOptions())
+                batch = replace(batch, X=X)
             yield batch if at or not self.receipts else replace(batch, receipts=self.receipts)
 
 
@@ -102,6 +108,8 @@ class ArraySource(Source):
     groups: Any = None
     name: str = "X"
     receipt: Callable[[], Receipt] | None = None
+    # Set once a frame has been narrowed to the columns of a model.
+    use: Use | None = None
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
@@ -156,7 +164,7 @@ class ArraySource(Source):
                 "Pass the same timezone= to read()."
             )
         if use.kinds and not use.learning:
-            return replace(source, X=narrowed(self.X, list(use.kinds), self.name))
+            return replace(source, X=narrowed(self.X, list(use.kinds), self.name), use=use)
         return source
 
     def partitions(self, plan: Plan) -> Iterator[Partition]:
@@ -187,7 +195,7 @@ class ArraySource(Source):
             size = (stop - start) * row_bytes
             receipts = (self.receipt(),) if self.receipt and stop == count else ()
             arrays = X, y, weights, groups
-            yield ArrayPartition(arrays, self.name, start, stop, step, size, receipts)
+            yield ArrayPartition(arrays, self.name, start, stop, step, size, receipts, self.use)
 
     def signature(self) -> dict[str, Any]:
         return {"input": [None if a is None else content_signature(a) for a in self._arrays]}

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamlda.errors import InputError, printable, quoted
+from streamlda.features.columns import TICKS_PER_SECOND
 
 Value: TypeAlias = Decimal | str | bool
 Values: TypeAlias = "pa.Array | pa.ChunkedArray"
@@ -23,7 +24,6 @@ SIGNS = {"==": {0}, "!=": {-1, 1}, "<": {-1}, "<=": {-1, 0}, ">": {1}, ">=": {0,
 
 _KERNELS = {"==": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal"}
 _KERNELS |= {">": "greater", ">=": "greater_equal"}
-_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _NUMBER = re.compile(r"[+-]?([0-9]{1,400}(\.[0-9]{0,400})?|\.[0-9]{1,400})([eE][+-]?[0-9]{1,3})?")
 _WIDE_DECIMAL = pa.decimal256(76, 30)
 
@@ -248,7 +248,7 @@ def _ticks(name: str, kind: pa.DataType, text: str) -> Fraction:
     exact = seconds + Fraction(f"0.{digits[1] if digits else 0}")
     if pa.types.is_date(kind):
         return exact / 86_400 if pa.types.is_date32(kind) else exact * 1000
-    return exact * _TICKS_PER_SECOND[kind.unit]
+    return exact * TICKS_PER_SECOND[kind.unit]
 
 
 def _grid(kind: pa.DataType) -> tuple[Fraction, int, int]:

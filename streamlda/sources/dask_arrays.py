@@ -26,7 +26,12 @@ class DaskArraySource(ArraySource):
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
-        return False
+        return bool(sparse.issparse(self.X._meta))
+
+    @property
+    def _row_bytes(self) -> int:
+        """What a sparse block stores is unknown until it is computed, so allow for a dense one."""
+        return self.n_features * max(int(self.X.dtype.itemsize), 4)
 
     @property
     def size(self) -> int | None:

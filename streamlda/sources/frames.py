@@ -50,6 +50,30 @@ def flattened(table: pa.Table) -> pa.Table:
     return table
 
 
+def with_fields_as_columns(frame: Any) -> Any:
+    """Return `flattened` of an Arrow table, or the like of a pandas frame that holds dicts."""
+    if isinstance(frame, pa.Table):
+        return flattened(frame)
+    pandas = sys.modules["pandas"]
+    for at, kind in reversed(list(enumerate(frame.dtypes.tolist()))):
+        if kind.type not in (np.object_, dict):
+            continue
+        values = frame.iloc[:, at].array
+        if not isinstance(next((v for v in values[:1000] if not _is_null(v)), None), dict):
+            continue
+        try:
+            fields = flattened(pa.table({str(frame.columns[at]): pa.array(frame.iloc[:, at])}))
+        except pa.ArrowException:
+            continue  # It is refused only if it is read.
+        columns = fields.to_pandas(types_mapper=pandas.ArrowDtype).set_axis(frame.index)
+        frame = pandas.concat([frame.iloc[:, :at], columns, frame.iloc[:, at + 1 :]], axis=1)
+    return frame
+
+
+def _is_null(value: object) -> bool:
+    return sys.modules["pandas"].isna(value) is True
+
+
 def rows_of(frame: Any, start: int, stop: int, place: Place) -> pa.Table:
     """Return some rows of a pandas frame or an Arrow table as an Arrow table."""
     if isinstance(frame, pa.Table):
@@ -59,12 +83,22 @@ def rows_of(frame: Any, start: int, stop: int, place: Place) -> pa.Table:
     if len(types) == 1 and isinstance(only := types.pop(), np.dtype) and only.kind in "biuf":
         return pa.table(list(frame.to_numpy().T), names=names)
     columns = (_from_series(series, name, place) for name, series in frame.items())
-    return flattened(pa.table(list(columns), names=names))
+    return pa.table(list(columns), names=names)
+
+
+def _as_arrow(series: Any) -> pa.Array:
+    if is_instance(series.dtype, "pandas", "SparseDtype"):
+        return pa.array(series.sparse.to_dense())
+    values = pa.array(series)
+    if pa.types.is_dictionary(values.type) and isinstance(values.type.value_type, pa.ExtensionType):
+        # Intervals, as `pandas.cut` makes them, and periods are known by their spelling.
+        return pa.array(series.cat.rename_categories(str))
+    return values
 
 
 def _from_series(series: Any, name: object, place: Place) -> pa.Array:
     try:
-        return pa.array(series)
+        return _as_arrow(series)
     except (pa.ArrowException, OverflowError, TypeError) as error:
         present = series.dropna()
         is_text = [isinstance(value, str) for value in present]
@@ -158,7 +192,7 @@ class FrameTable:
 def _type_of(series: Any) -> pa.DataType:
     """A column that cannot be converted is refused only if it is read."""
     try:
-        return pa.array(series).type
+        return _as_arrow(series).type
     except (pa.ArrowException, OverflowError, TypeError):
         return pa.null()
 

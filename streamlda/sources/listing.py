@@ -123,7 +123,7 @@ class _Lister:
             # "**" matches what is inside a store as well as the store.
             inside: tuple[str, ...] = ()
             for name in names:
-                if not name.startswith(inside) and not _is_never_data(name):
+                if not name.startswith(inside) and not is_never_data(name):
                     entry = self.files.info(name)
                     inside += (f"{name.rstrip('/')}/",) * (entry["type"] == "directory")
                     yield from self._entry(entry, root)
@@ -150,7 +150,7 @@ class _Lister:
         passed = []
         for name in sorted(children, key=_natural):
             child = children[name]
-            if _is_never_data(name):
+            if is_never_data(name):
                 continue
             if (
                 child["type"] == "directory"
@@ -180,7 +180,7 @@ class _Lister:
         return Listed(location, None if root is None else self._address(root), is_zarr)
 
 
-def _is_never_data(path: str) -> bool:
+def is_never_data(path: str) -> bool:
     name = posixpath.basename(path.rstrip("/"))
     return "=" not in name and _NEVER_DATA.fullmatch(name) is not None
 

@@ -20,9 +20,9 @@ from streamlda.sources.frames import (
     StreamTable,
     as_frame,
     column_names,
-    flattened,
     index_columns,
     is_instance,
+    with_fields_as_columns,
 )
 from streamlda.sources.ipc import IpcTable
 from streamlda.sources.listing import Listed, hive_keys, list_inputs
@@ -97,7 +97,7 @@ def read(
     )
     options = TextOptions(encoding, _names(names), delimiter, decimal, date_order, on_bad_rows)
     if (table := _table_in_memory(paths)) is not None:
-        return TableSource(Inputs([Input(table)]), choices)
+        return TableSource(Inputs([Input(table)]), choices, options)
     listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if not listed or not all(isinstance(path, str | os.PathLike) for path in listed):
         raise InputError(
@@ -131,7 +131,7 @@ def _is_dask_frame(value: object) -> bool:
 
 def _table_in_memory(value: Any) -> Table | None:
     if (frame := as_frame(value)) is not None:
-        return FrameTable(frame)
+        return FrameTable(with_fields_as_columns(frame))
     if _is_dask_frame(value):
         return DaskTable(value)
     if is_instance(value, "polars", "LazyFrame"):
@@ -279,7 +279,7 @@ def _matrix(X: Any) -> Any:
     if type(X) is np.ndarray:
         return X
     if (frame := as_frame(X)) is not None:
-        frame = flattened(frame) if isinstance(frame, pa.Table) else frame
+        frame = with_fields_as_columns(frame)
         column_names(frame)
         return frame
     if sparse.issparse(X) and X.ndim == 2:

@@ -13,26 +13,13 @@ from streamlda.features.names import match_names, require_names
 from streamlda.sources.conditions import Condition, parse_condition
 from streamlda.sources.frames import index_columns
 from streamlda.sources.source import Use
-from streamlda.stats.layout import EMPTY, OTHER, columns_differ
+from streamlda.sources.tables import CATEGORY, READ_AS
+from streamlda.stats.layout import EMPTY, columns_differ
 
-CATEGORY = pa.dictionary(pa.int32(), pa.string())
-
-_TYPES = {
-    "number": pa.float64(),
-    "boolean": pa.bool_(),
-    "list": pa.list_(pa.float64()),
-    "text": CATEGORY,
-    "hashed": CATEGORY,
-    "crowded": CATEGORY,
-    "timestamp": pa.timestamp("us"),
-    "date": pa.date32(),
-    "time": pa.time64("us"),
-    OTHER: pa.string(),
-    EMPTY: pa.null(),
-}
 # What pandas and R call the row numbers that they write to a CSV file.
 _ROW_NUMBERS = re.compile(r"|Unnamed: 0|__index_level_\d+__")
 _LOOKS_LIKE_A_CONDITION = re.compile(r"[<>=]|\s(in|is)\b", re.IGNORECASE)
+_TOO_LONG_FOR_A_FLOAT = re.compile(r"\d{16}")
 
 
 @dataclass(frozen=True)
@@ -95,7 +82,14 @@ def _precedence(kind: pa.DataType) -> int:
 
 @dataclass(frozen=True)
 class Selection:
-    """The choices, matched to a source's columns."""
+    """The choices, matched to a source's columns.
+
+    Attributes
+    ----------
+    keep : the columns to copy to the output, each with the name that it is read under.
+    as_written : kept columns that are also parsed, and whose text is wanted as well.
+    every_row : each row gets an output row, so one with no values is still a row.
+    """
 
     features: tuple[str, ...]
     types: Mapping[str, pa.DataType]
@@ -104,13 +98,17 @@ class Selection:
     weight: str | None = None
     where: Condition | None = None
     group: str | None = None
-    keep: tuple[str, ...] = ()
+    keep: Mapping[str, str] = field(default_factory=dict)
     timezone: str | None = None
     kinds: Mapping[str, str] = field(default_factory=dict)
+    as_written: tuple[str, ...] = ()
+    every_row: bool = False
 
 
 def select(choices: Choices, settled: Settled, use: Use, where: str) -> Selection:
     present = list(settled.types)
+    if not present and not use.kinds:
+        raise InputError(f"{where}: the input is empty, with no columns and no rows.")
 
     def spelled(names: Sequence[str | None]) -> list[str]:
         return list(require_names([n for n in names if n is not None], present, where).values())
@@ -160,7 +158,7 @@ def select(choices: Choices, settled: Settled, use: Use, where: str) -> Selectio
         wanted[name] = _compared_type(settled.types[name])
     wanted |= {} if group is None else {group: CATEGORY}
     wanted |= {} if weight is None else {weight: pa.float64()}
-    own = {name: _TYPES[kind.partition(":")[0]] for name, kind in kinds.items()}
+    own = {name: READ_AS[kind.partition(":")[0]] for name, kind in kinds.items()}
     own |= {
         name: CATEGORY for name in names if name in features.categorical or name in features.buckets
     }
@@ -170,6 +168,14 @@ def select(choices: Choices, settled: Settled, use: Use, where: str) -> Selectio
         name: kind for name, kind in wanted.items() if rename.get(name, name) not in own
     }
     wanted |= {label: CATEGORY} if isinstance(label, str) else {}
+    kept = {name: rename.get(name, name) for name in keep}
+    exact = [] if choices.keep_as_written else keep
+    if _TOO_LONG_FOR_A_FLOAT.search(f"{choices.label} {choices.where}"):
+        exact = [*exact, *label_columns, *(rows.columns if rows else ())]
+    for name in exact:
+        if types.is_integer(settled.types[name]) and wanted[rename.get(name, name)] == pa.float64():
+            wanted[rename.get(name, name)] = pa.int64()
+    parsed = (n for n in kept.values() if not (is_text(wanted[n]) or is_list(wanted[n])))
     zones = {kind.partition(":")[2] for kind in (use.kinds or {}).values() if "timestamp:" in kind}
     return Selection(
         tuple(names),
@@ -179,9 +185,11 @@ def select(choices: Choices, settled: Settled, use: Use, where: str) -> Selectio
         rename.get(weight or "", weight),
         rows and rows.renamed(rename),
         rename.get(group or "", group),
-        tuple(rename.get(name, name) for name in keep),
+        kept,
         features.timezone or choices.timezone or (zones.pop() if len(zones) == 1 else None),
         kinds,
+        tuple(parsed) if choices.keep_as_written else (),
+        knows_columns and not use.labelled,
     )
 
 

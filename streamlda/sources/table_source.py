@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamlda.errors import InputError, quoted
+from streamlda.errors import InputError, listing, quoted
 from streamlda.features.batch import Batch
-from streamlda.features.columns import as_numbers, is_text, whole
+from streamlda.features.columns import whole
 from streamlda.features.names import match_names
 from streamlda.features.receipt import Receipt
 from streamlda.features.targets import check_weights, code_labels, missing_labels
@@ -23,11 +23,23 @@ from streamlda.sources.location import Location
 from streamlda.sources.receipts import ReceiptPart, file_receipt, store_receipt
 from streamlda.sources.selection import Choices, Selection, Settled, select, settle
 from streamlda.sources.source import ZONE_KEY, Partition, Source, Use, computed, wrap_lazily
-from streamlda.sources.tables import FILTERED, Chunk, Plan, Request, Table, TablePart, TextOptions
+from streamlda.sources.spelled import with_text_parsed
+from streamlda.sources.tables import (
+    AS_WRITTEN,
+    FILTERED,
+    NOTE,
+    Chunk,
+    Plan,
+    Request,
+    Table,
+    TablePart,
+    TextOptions,
+)
 from streamlda.stats.labels import objects, typed_labels
 
 # Column types are settled from this many files, spread over the source in order of name.
 SAMPLED_FILES = 8
+MOST_NOTES = 8
 # Small parts are put together up to this size, since each partition costs a merge.
 BUNDLE_BYTES, BUNDLE_PARTS = 1 << 20, 128
 
@@ -81,12 +93,14 @@ class Piece:
     typed: bool = True
     salt: int = 0
     key_text: str = ""
+    notes: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class TablePartition:
     pieces: Sequence[Piece]
     selection: Selection
+    options: TextOptions
 
     @property
     def size(self) -> int:
@@ -105,7 +119,8 @@ class TablePartition:
         selection, table = self.selection, chunk.table
         for name, key in piece.keys.items():
             table = table.append_column(name, pa.repeat(key, len(table)))
-        rows = Batch(table, place=chunk.place, skipped=chunk.skipped, salt=piece.salt)
+        skipped = {**chunk.skipped, **piece.notes}
+        rows = Batch(table, place=chunk.place, skipped=skipped, salt=piece.salt)
         if selection.where is not None and len(rows):
             passed = whole(_evaluated(selection.where, rows)).fill_null(False)
             rows = rows.where(passed.to_numpy(zero_copy_only=False), FILTERED)
@@ -118,8 +133,10 @@ class TablePartition:
             is_last
             and place.positions(len(rows))[-1] == chunk.place.positions(len(chunk.table))[-1]
         )
-        X = self._features(rows) if piece.typed else table.select(selection.features)
-        if not piece.typed and any(kind == "timestamp" for kind in selection.kinds.values()):
+        X = table.select(selection.features)
+        if piece.typed:
+            X = with_text_parsed(X, selection.kinds, place, selection.timezone, self.options)
+        elif any(kind == "timestamp" for kind in selection.kinds.values()):
             X = X.replace_schema_metadata({ZONE_KEY: selection.timezone or "as written"})
         from_text = objects if selection.label_is_text else typed_labels
         return replace(
@@ -127,7 +144,7 @@ class TablePartition:
             X=X,
             y=None if labels is None else code_labels(labels, place, from_text),
             weights=None if weight is None else check_weights(table[weight], place, weight),
-            extra=table.select(selection.keep) if selection.keep else None,
+            extra=_kept(table, selection.keep) if selection.keep else None,
             groups=selection.group and whole(table[selection.group]),
             cut_label=chunk.cut_label if is_last else None,
         )
@@ -141,15 +158,11 @@ class TablePartition:
             return rows, labels
         return rows.where(~missing, "no label"), labels.take(np.flatnonzero(~missing))
 
-    def _features(self, rows: Batch) -> pa.Table:
-        """Return the feature columns. Text where other files hold numbers must spell numbers."""
-        X = rows.X.select(self.selection.features)
-        for at, (name, kind) in enumerate(zip(X.column_names, X.schema.types, strict=True)):
-            if self.selection.kinds[name] == "number" and (
-                is_text(kind) or pa.types.is_dictionary(kind)
-            ):
-                X = X.set_column(at, name, as_numbers(whole(X[at]), name, rows.place))
-        return X
+
+def _kept(table: pa.Table, names: Mapping[str, str]) -> pa.Table:
+    present = set(table.column_names)
+    read = [AS_WRITTEN + name if AS_WRITTEN + name in present else name for name in names.values()]
+    return table.select(read).rename_columns(list(names))
 
 
 def _evaluated(condition: Condition, rows: Batch) -> Any:
@@ -252,7 +265,28 @@ class TableSource(Source):
             types = {member.table.schema().names[0]: pa.string()}
         label = selection.label if isinstance(selection.label, str) else None
         receipt = plan.receipts and member.table.rereadable
-        return Request(types, plan, label, selection.where, selection.timezone, receipt), keys
+        request = Request(types, plan, label, selection.where, selection.timezone, receipt)
+        as_written = tuple(name for name in selection.as_written if name in types)
+        return replace(request, as_written=as_written, every_row=selection.every_row), keys
+
+    def _notes(self, member: Input) -> dict[str, int]:
+        """Name a text file's columns that the source lacks, or the model's that no file shows."""
+        if member.typed or member.table.size == 0:
+            return {}
+        settled, notes = list(self.inputs.settled.types), []
+        if self.use.kinds and not self.use.learning:
+            if absent := _lacking(self.selection.features, settled):
+                notes.append(
+                    f"the start of the input has no {listing(absent)}, which the model uses; "
+                    "an absent field counts as a missing value"
+                )
+        elif self.choices.columns is None:
+            notes += [
+                f"the column {quoted(name)} is not in the files that settle the columns, so it is "
+                "left out"
+                for name in _lacking(member.table.schema().names, settled)[:MOST_NOTES]
+            ]
+        return {NOTE + note: 1 for note in notes}
 
     def _pieces(self, plan: Plan) -> Iterator[Piece]:
         members = self.inputs.members
@@ -261,8 +295,9 @@ class TableSource(Source):
             salt = (
                 member.salt() if plan.hashes and len(members) > 1 and not self.choices.group else 0
             )
+            notes = self._notes(member)
             for part in member.table.parts(request):
-                yield Piece(part, keys, member.typed, salt, member.key_text)
+                yield Piece(part, keys, member.typed, salt, member.key_text, notes)
             if request.receipt and member.typed and member.location is not None:
                 yield Piece(ReceiptPart(member.receipt()), key_text=member.key_text)
 
@@ -276,14 +311,14 @@ class TableSource(Source):
         for piece in self._pieces(plan):
             # A receipt stays with the rows before it, so that a checkpoint has both or neither.
             if is_full and not isinstance(piece.part, ReceiptPart):
-                yield TablePartition(bundle, self.selection)
+                yield TablePartition(bundle, self.selection, self.text_options)
                 bundle, size = [], 0
             bundle.append(piece)
             size += piece.part.size
             is_full = not many or size >= BUNDLE_BYTES or len(bundle) >= BUNDLE_PARTS
             is_full = is_full or any(isinstance(held.part, HeldPart) for held in bundle[-2:])
         if bundle:
-            yield TablePartition(bundle, self.selection)
+            yield TablePartition(bundle, self.selection, self.text_options)
 
     def lazy_partitions(self, plan: Plan) -> list[Any] | None:
         member = self.inputs.members[0]
@@ -291,7 +326,7 @@ class TableSource(Source):
             return None
         parts = member.table.lazy_parts(self._request(member, plan)[0])
         return [
-            wrap_lazily([part], _lazy_partition, self.selection, at)[0]
+            wrap_lazily([part], _lazy_partition, self.selection, self.text_options, at)[0]
             for at, part in enumerate(parts)
         ]
 
@@ -301,8 +336,15 @@ class TableSource(Source):
         return files | {"list of inputs": order} | asdict(self.choices) | asdict(self.text_options)
 
 
-def _lazy_partition(part: TablePart, selection: Selection, salt: int) -> TablePartition:
-    return TablePartition([Piece(part, salt=salt)], selection)
+def _lazy_partition(
+    part: TablePart, selection: Selection, options: TextOptions, salt: int
+) -> TablePartition:
+    return TablePartition([Piece(part, salt=salt)], selection, options)
+
+
+def _lacking(names: Sequence[str], present: Sequence[str]) -> list[str]:
+    found = match_names(names, present)
+    return [name for name in names if name not in found]
 
 
 def _state(member: Input) -> Any:

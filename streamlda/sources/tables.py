@@ -8,12 +8,32 @@ import pyarrow as pa
 
 from streamlda.features.place import Place
 from streamlda.features.receipt import Receipt
+from streamlda.stats.layout import EMPTY, OTHER
 
 if TYPE_CHECKING:
     from streamlda.sources.conditions import Condition
 
 # Reasons in `Chunk.skipped`. One that starts with NOTE is a warning, not a count of rows.
 FILTERED, NOTE = "filtered out", "note: "
+# Put before a column's name, it names the text from which that column was parsed.
+AS_WRITTEN = "\0"
+
+CATEGORY = pa.dictionary(pa.int32(), pa.string())
+
+# The type that text is parsed to, for each kind of column.
+READ_AS = {
+    "number": pa.float64(),
+    "boolean": pa.bool_(),
+    "list": pa.list_(pa.float64()),
+    "text": CATEGORY,
+    "hashed": CATEGORY,
+    "crowded": CATEGORY,
+    "timestamp": pa.timestamp("us"),
+    "date": pa.date32(),
+    "time": pa.time64("us"),
+    OTHER: pa.string(),
+    EMPTY: pa.null(),
+}
 
 
 @dataclass(frozen=True)
@@ -71,11 +91,14 @@ class Request:
     Attributes
     ----------
     types : the columns to read, with the types settled for the whole source. Text formats parse
-        to these types; typed formats keep their own. The null type means not settled yet.
+        to these types; typed formats keep their own. The null type means not settled yet, and
+        integers become floats in a chunk that holds a fraction.
     label : the column of `types` that holds the classes.
     where : a filter that the caller applies. A format may use it to skip rows unread.
     timezone : the zone that times written with an offset are moved to.
     receipt : a text file ends its parts with a `ReceiptPart`, as only it knows what was read.
+    as_written : columns of `types` that a text format also gives unparsed, under `AS_WRITTEN`.
+    every_row : a delimited row of the right width is kept even if all its cells are empty.
     """
 
     types: Mapping[str, pa.DataType]
@@ -84,6 +107,8 @@ class Request:
     where: "Condition | None" = None
     timezone: str | None = None
     receipt: bool = False
+    as_written: tuple[str, ...] = ()
+    every_row: bool = False
 
     def empty_table(self) -> pa.Table:
         return pa.schema(self.types.items()).empty_table()

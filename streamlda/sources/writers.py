@@ -128,6 +128,8 @@ def _joined(pieces: list[pa.Table], schema: pa.Schema | None) -> pa.Table:
 
 def _stored_type(seen: tuple[pa.DataType, ...]) -> pa.DataType:
     kind = next((kind for kind in seen if not pa.types.is_null(kind)), pa.null())
+    if pa.types.is_integer(kind) and any(map(pa.types.is_floating, seen)):
+        return pa.float64()
     if pa.types.is_dictionary(kind):
         # Later tables may have more categories than narrow codes can number.
         is_text = kind.value_type in (pa.string(), pa.large_string())

@@ -12,8 +12,10 @@ import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 import zarr
+from scipy import sparse
 
 import streamlda as sl
+from streamlda.sources.reading import as_source
 from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
 
 X, CODES = blobs(3000, 4, 3)
@@ -329,3 +331,9 @@ def test_labels_that_are_ambiguous_in_a_file(tmp_path):
     skipped = stats_of(path, on_bad_rows="skip")
     assert skipped.classes.tolist() == ["fast", "slow"]
     assert skipped.tally.skipped == {"bad row": 1}
+
+
+def test_a_dask_array_of_sparse_blocks_is_sparse():
+    blocks = da.from_array(X, (700, 4)).map_blocks(sparse.csr_array)
+    assert as_source(blocks, Y).is_sparse
+    assert_same_statistics(sl.accumulate(blocks, Y), EXPECTED)

@@ -108,7 +108,8 @@ def test_later_tables_may_differ_in_type_where_nothing_is_lost(tmp_path):
 @pytest.mark.parametrize(
     ("name", "tables", "message"),
     [
-        ("o.pq", [pa.table({"x": [1]}), pa.table({"x": [0.5]})], '"x" changes from int64'),
+        ("o.pq", [pa.table({"x": [2**60 + 1]}), pa.table({"x": [0.5]})], '"x" changes from'),
+        ("o.pq", [pa.table({"x": np.arange(1 << 20)}), pa.table({"x": [0.5]})], "from int64"),
         ("o.pq", [pa.table({"x": np.ones(1, "f4")}), pa.table({"x": [0.1]})], "changes from"),
         ("o.csv", [pa.table({"x": [1]}), pa.table({"y": [1]})], "changed from x to y"),
         ("o.csv", [pa.table([[1], [2]], names=["x", "x"])], "two columns named x"),

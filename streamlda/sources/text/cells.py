@@ -10,8 +10,6 @@ import pyarrow.compute as pc
 from streamlda.sources.text import dates, numbers
 from streamlda.sources.text.records import Mask, as_mask
 
-CATEGORY = pa.dictionary(pa.int32(), pa.string())
-
 # In text only the unmistakable spellings count, so that a class called "None" survives.
 MISSING_TEXT = ("", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "#N/A", "\\N", "<NA>")
 MISSING_VALUE = (

@@ -12,13 +12,14 @@ from pyarrow import csv
 from streamlda.errors import InputError, quoted
 from streamlda.features.names import require_names
 from streamlda.features.place import Place
-from streamlda.sources.tables import Chunk, Request, TextOptions
+from streamlda.sources.tables import AS_WRITTEN, CATEGORY, Chunk, Request, TextOptions
 from streamlda.sources.text.blocks import Block
 from streamlda.sources.text.cells import (
-    CATEGORY,
     FALSE_WORDS,
     MISSING_VALUE,
     TRUE_WORDS,
+    Style,
+    convert,
     trimmed,
 )
 from streamlda.sources.text.header import Header, is_value, split_fields
@@ -125,6 +126,9 @@ class DelimitedParser:
             columns[name] = cells[at]
             if cells[at].type in (pa.string(), CATEGORY):
                 columns[name] = sieve.column(name, cells[at], rows, file.columns[at].style)
+        for name in self.request.as_written:
+            written = cells[self.fields[name]].cast(pa.string())
+            columns[AS_WRITTEN + name] = convert(written, pa.string(), Style(), None).values
         if self._spare is not None:
             filled = as_mask(pc.not_equal(trimmed(cells[self._spare]), ""))
             sieve.reject(rows[filled], lambda _: (None, "there is a value after the last column."))
@@ -157,7 +161,8 @@ class DelimitedParser:
         for name, at in self.fields.items():
             kind, style = self.request.types[name], self.file.columns[at].style
             plain = (style.decimal or ".") == self._decimal and not style.boolean
-            if kind == pa.bool_() or (kind == pa.float64() and plain):
+            direct = kind == pa.bool_() or (kind == pa.float64() and plain)
+            if direct and name not in self.request.as_written:
                 types[at] = kind
         return types
 
@@ -185,10 +190,12 @@ class DelimitedParser:
         """Set aside the records that are empty, repeat the header or cannot be split."""
         header = self.file.header
         empty = matches(records.array(), rf'(?:[\s{literal(header.delimiter)}]|"")*')
+        widths = records.widths(header.delimiter)
+        if self.request.every_row:
+            empty &= (widths != len(header.names)) | matches(records.array(), r" *[\r\n]*")
         sieve.drop(np.flatnonzero(empty), "empty row")
         sieve.drop(_repeated_headers(records, header), "repeated header")
         _refuse_other_headers(records, header, sieve)
-        widths = records.widths(header.delimiter)
 
         def open_quote(record: int) -> tuple[str | None, str]:
             assert records.quotes is not None

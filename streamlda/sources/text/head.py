@@ -32,6 +32,8 @@ class Head:
 def read_head(stream: Readable, name: str, options: TextOptions) -> tuple[Head, bytes]:
     """Return what the start of a stream shows, and the bytes that were taken from it."""
     taken, ended = _take_sample(stream)
+    if taken[257:263] in (b"ustar\0", b"ustar ") and b"\0" in taken[:257]:
+        raise InputError(f"{name}: this is a tar archive. Unpack it and give the folder.")
     skip = len(codecs.BOM_UTF8) * taken.startswith(codecs.BOM_UTF8)
     if re.match(rb'\s*\[\s*(?:\{\s*"|\[|\]\s*$)', taken[skip:]) and not options.delimiter:
         raise InputError(

@@ -13,9 +13,9 @@ from pyarrow import json as arrow_json
 from streamlda.errors import InputError, listing, quoted
 from streamlda.features.names import match_names
 from streamlda.features.place import Place
-from streamlda.sources.tables import Chunk, Request, TextOptions
+from streamlda.sources.tables import AS_WRITTEN, CATEGORY, Chunk, Request, TextOptions
 from streamlda.sources.text.blocks import Block
-from streamlda.sources.text.cells import CATEGORY, MISSING_VALUE, Style, convert
+from streamlda.sources.text.cells import MISSING_VALUE, Style, convert
 from streamlda.sources.text.json_fields import VECTOR, Field, array_type
 from streamlda.sources.text.json_keys import new_paths, object_pattern, quote_values
 from streamlda.sources.text.json_objects import BrokenLine, Path, as_text, read_object
@@ -93,6 +93,8 @@ class JsonParser:
             name: self._join(name, [piece[name] for piece in pieces], rows, sieve)
             for name in self.fields
         }
+        for name in self.request.as_written:
+            columns[AS_WRITTEN + name] = _as_text([piece[name] for piece in pieces])
         return sieve.chunk(columns, rows)
 
     @cached_property
@@ -127,7 +129,8 @@ class JsonParser:
         for name, field in self.fields.items():
             wanted, stored = self.request.types[name], field.stored
             numeric = stored in (pa.int64(), pa.float64(), pa.null())
-            if pa.types.is_list(wanted) or (wanted == pa.float64() and numeric):
+            as_number = wanted == pa.float64() and numeric and name not in self.request.as_written
+            if pa.types.is_list(wanted) or as_number:
                 types[name] = wanted
             elif stored in (pa.string(), pa.int64(), pa.bool_()):
                 types[name] = stored
@@ -261,14 +264,21 @@ class JsonParser:
             return pa.concat_arrays(
                 [p if p.type == kind else pa.nulls(len(p), kind) for p in parts]
             )
-        if kind not in (pa.string(), CATEGORY) and any(part.type == kind for part in parts):
+        if kind not in (pa.string(), CATEGORY, pa.null()) and any(
+            part.type == kind for part in parts
+        ):
             typed, start = [], 0
             for part in parts:
                 own, start = rows[start : start + len(part)], start + len(part)
                 typed.append(part if part.type == kind else sieve.column(name, part, own, style))
+            if any(part.type != kind for part in typed):
+                typed = [part.cast(pa.float64(), safe=False) for part in typed]
             return typed[0] if len(typed) == 1 else pa.concat_arrays(typed)
-        cells = pa.concat_arrays([part.cast(pa.string()) for part in parts])
-        return sieve.column(name, cells, rows, style)
+        return sieve.column(name, _as_text(parts), rows, style)
+
+
+def _as_text(parts: list[pa.Array]) -> pa.Array:
+    return pa.concat_arrays([part.cast(pa.string()) for part in parts])
 
 
 def _leaves(objects: pa.StructArray, path: Path) -> Iterator[tuple[Path, pa.Array]]:

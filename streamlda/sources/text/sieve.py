@@ -8,13 +8,12 @@ import pyarrow as pa
 
 from streamlda.errors import InputError, quoted
 from streamlda.features.place import Place
-from streamlda.sources.tables import Chunk, Request, TextOptions
+from streamlda.sources.tables import CATEGORY, NOTE, Chunk, Request, TextOptions
 from streamlda.sources.text.cells import Style, convert
 from streamlda.sources.text.inference import infer_columns
 from streamlda.sources.text.records import Mask
 from streamlda.stats.moments import Indices
 
-NOTE = "note: "
 _SKIP_ADVICE = 'or pass --on-bad-rows skip (on_bad_rows="skip" in Python).'
 
 
@@ -67,9 +66,13 @@ class Sieve:
                 style.decimal or seen.style.decimal, style.date_order or seen.style.date_order
             )
             if pa.types.is_string(kind):
-                kind = pa.dictionary(pa.int32(), kind)
-                return convert(cells, kind, style, None).values.cast(pa.string())
+                return convert(cells, CATEGORY, style, None).values.cast(pa.string())
         converted = convert(cells, kind, style, self.request.timezone)
+        if pa.types.is_integer(kind) and converted.bad is not None:
+            kind = pa.float64()
+            numbers = convert(cells, kind, style, None)
+            has_fractions = numbers.values.null_count < converted.values.null_count
+            converted = numbers if has_fractions else converted
 
         def cell(record: int) -> str:
             return quoted(cells[int(np.searchsorted(records, record))].as_py().strip())
@@ -80,8 +83,9 @@ class Sieve:
             raise self.place.error(first, name, f"{cell(first)} {_two_readings(kind)}")
         if converted.bad is not None:
             expected = _expected(kind, style)
+            fix = "cell, name the column in --categorical" if kind == pa.bool_() else "cell"
             self.reject(
-                records[converted.bad], lambda r: (name, f"{cell(r)} is not {expected}."), "cell"
+                records[converted.bad], lambda r: (name, f"{cell(r)} is not {expected}."), fix
             )
         return converted.values
 
@@ -109,8 +113,6 @@ def _expected(kind: pa.DataType, style: Style) -> str:
             "mdy": " (this column has the month first)",
         }
         return "a date" + orders.get(style.date_order or "", "")
-    if pa.types.is_integer(kind):
-        return "a whole number"
     if pa.types.is_floating(kind):
         return "a number with a decimal comma" if style.decimal == "," else "a number"
     return "an array"

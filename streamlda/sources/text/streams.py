@@ -13,12 +13,14 @@ from typing import Protocol
 import pyarrow as pa
 
 from streamlda.errors import InputError, listing, quoted
+from streamlda.sources.listing import is_never_data
 from streamlda.sources.location import Location
 
 _SIGNATURES = re.compile(
     rb"(?P<gzip>\x1f\x8b)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
     rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
+    rb"|(?P<xz>\xfd7zXZ\x00)"
     rb"|(?P<zip>PK(?:\x03\x04|\x05\x06))"
 )
 ENCODING_ADVICE = "Name the file's encoding with --encoding (encoding= in Python), such as cp1252."
@@ -67,6 +69,8 @@ def open_stream(location: Location, encoding: str) -> Iterator[Stream]:
             signature = _SIGNATURES.match(start)
             if signature and signature.lastgroup == "zip":
                 text = stack.enter_context(_zip_member(location, stored))
+            elif signature and signature.lastgroup == "xz":
+                raise InputError(f"{location.name}: xz is not read. Pipe it through `xz -dc`.")
             elif signature:
                 text = pa.CompressedInputStream(text, signature.lastgroup)
             if recode:
@@ -102,11 +106,8 @@ def _zip_member(location: Location, stored: pa.NativeFile) -> pa.NativeFile:
             " its end. Give the file's path, or pipe it through `unzip -p`."
         )
     archive = zipfile.ZipFile(stored)
-    members = [
-        name
-        for name in archive.namelist()
-        if not name.endswith("/") and not re.search(r"(^|/)(__MACOSX/|\.[^/]*$)", name)
-    ]
+    files = [name for name in archive.namelist() if not re.search(r"/$|(^|/)__MACOSX/", name)]
+    members = [name for name in files if not is_never_data(name)] or files
     if "xl/workbook.xml" in members:
         raise InputError(f"{location.name}: this is an Excel workbook. Save the sheet as CSV.")
     if len(members) != 1:

@@ -31,7 +31,8 @@ def gather(table, types=None, block=1 << 20, portable=False, label=None, timezon
     columns, lines, skipped = {name: [] for name in types}, [], Counter()
     for chunk in chunks:
         for name, kind in types.items():
-            assert kind in (pa.null(), chunk.table[name].type)
+            found_type = chunk.table[name].type
+            assert kind in (pa.null(), found_type) or AS_FEATURE[kind] == found_type == pa.float64()
             columns[name] += chunk.table[name].to_pylist()
         lines += (chunk.place.positions(len(chunk.table)) + chunk.place.base).tolist()
         skipped.update(chunk.skipped)

@@ -1,8 +1,10 @@
 import bz2
 import gzip
 import io
+import lzma
 import os
 import pickle
+import tarfile
 import threading
 import zipfile
 
@@ -18,7 +20,7 @@ TEXT = ("x,y\n" + "".join(f'{n},"é\n{n % 3}"\n' for n in range(500))).encode()
 COLUMNS = {"x": list(range(500)), "y": [f"é\n{n % 3}" for n in range(500)]}
 
 
-def zipped(data, names=("logs/", "__MACOSX/._log.csv", ".DS_Store", "logs/log.csv")):
+def zipped(data, names=("logs/", "__MACOSX/._log.csv", ".DS_Store", "README.txt", "logs/log.csv")):
     out = io.BytesIO()
     with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as archive:
         for name in names:
@@ -67,6 +69,18 @@ def test_a_pipe_is_read_once_with_its_sample(piped, read_table, short_sample, pa
     assert read_table(table, block=200).columns == COLUMNS
     with pytest.raises(InputError, match="only once"):
         read_table(table)
+
+
+def test_other_archives_are_named(read):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        entry = tarfile.TarInfo("log.csv")
+        entry.size = len(TEXT)
+        archive.addfile(entry, io.BytesIO(TEXT))
+    with pytest.raises(InputError, match="a tar archive"):
+        read(packed.getvalue(), on_bad_rows="skip")
+    with pytest.raises(InputError, match="xz -dc"):
+        read(lzma.compress(TEXT))
 
 
 def test_a_zip_needs_a_file_and_one_member(read, piped):

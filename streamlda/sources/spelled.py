@@ -1,0 +1,55 @@
+"""Text in a frame or a typed file, where other files or the model have numbers, flags or times."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+
+from streamlda.errors import quoted
+from streamlda.features.columns import as_numbers, is_text, whole
+from streamlda.features.place import Place
+from streamlda.sources.tables import READ_AS, TextOptions
+
+_SPELLED = {
+    "boolean": "true or false",
+    "timestamp": "a date or time",
+    "date": "a date",
+    "time": "a time of day",
+}
+
+
+def with_text_parsed(
+    table: pa.Table,
+    kinds: Mapping[str, str],
+    place: Place,
+    timezone: str | None,
+    options: TextOptions,
+) -> pa.Table:
+    """Return the table with such text read as the cells of a text file would be."""
+    for at, (name, stored) in enumerate(zip(table.column_names, table.schema.types, strict=True)):
+        if not (is_text(stored) or pa.types.is_dictionary(stored)):
+            continue
+        kind, _, zone = kinds[name].partition(":")
+        if kind == "number":
+            table = table.set_column(at, name, as_numbers(whole(table[at]), name, place))
+        elif kind in _SPELLED:
+            cells = whole(table[at]).cast(pa.string())
+            values = _parsed(cells, name, kind, place, timezone or zone or None, options)
+            table = table.set_column(at, name, values)
+    return table
+
+
+def _parsed(
+    cells: pa.Array, name: str, kind: str, place: Place, timezone: str | None, options: TextOptions
+) -> pa.Array:
+    from streamlda.sources.text.cells import Style, convert
+    from streamlda.sources.text.inference import infer_columns
+
+    read = convert(cells, READ_AS[kind], Style(date_order=options.date_order), timezone)
+    if read.unclear is not None and read.unclear.any():
+        read = convert(cells, READ_AS[kind], infer_columns([cells], options)[0].style, timezone)
+    two_readings = "could have the day or the month first. Pass --date-order (date_order= in read)"
+    for faults, problem in ((read.unclear, two_readings), (read.bad, f"is not {_SPELLED[kind]}")):
+        if faults is not None and faults.any():
+            row = int(faults.argmax())
+            raise place.error(row, name, f"{quoted(cells[row].as_py())} {problem}.")
+    return read.values
