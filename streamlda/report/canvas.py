@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from streamlda.report.names import short
+from streamlda.report.names import distinct
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,7 +46,7 @@ def label_axes(ax: Axes, across: str, up: str) -> None:
 
 
 def name_ticks(axis: Any, names: Sequence[object], limit: int = 28, **style: Any) -> None:
-    axis.set_ticks(range(len(names)), [short(name, limit) for name in names], **LITERAL, **style)
+    axis.set_ticks(range(len(names)), distinct(names, limit), **LITERAL, **style)
 
 
 def legend(ax: Axes, entries: Iterable[tuple[str, Any]], where: str | None = None) -> None:

@@ -1,8 +1,10 @@
 """How classes are named and coloured, the same in every plot and on the page."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,24 @@ def short(value: object, limit: int = 28) -> str:
         return text
     tail = limit // 3
     return f"{text[: limit - tail - 1]}…{text[-tail:]}"
+
+
+def distinct(values: Iterable[object], limit: int = 28) -> list[str]:
+    """Return `short` names. Those that would look alike show the part where they differ."""
+    whole = [short(value, sys.maxsize) for value in values]
+    texts = [short(text, limit) for text in whole]
+    alike = defaultdict(list)
+    for at, text in enumerate(texts):
+        alike[text].append(at)
+    for group in alike.values():
+        if len(names := {whole[at] for at in group}) > 1:
+            # The first and last in order share the least.
+            pairs = zip(min(names), max(names), strict=False)
+            shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+            start = max(shared - limit // 4, 0)
+            for at in group:
+                texts[at] = printable("…" * bool(start) + whole[at][start:], limit)
+    return texts
 
 
 def counted(count: int, one: str, many: str = "") -> str:
@@ -66,7 +86,7 @@ class Palette:
 
     def key(self) -> list[tuple[str, str]]:
         """Return the name and colour of each entry of a legend."""
-        key = [(short(self.labels[k]), c) for k, c in zip(self.shown, COLOURS, strict=False)]
+        key = list(zip(distinct(self.labels[k] for k in self.shown), COLOURS, strict=False))
         if count := len(self.others):
             key.append((counted(count, "other class", "other classes"), GREY))
         return key

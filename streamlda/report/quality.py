@@ -10,7 +10,7 @@ from streamlda.analysis.ranking import Roc
 from streamlda.analysis.tables import cell_text
 from streamlda.errors import InputError, listing
 from streamlda.report.canvas import Axes, axes, label_axes, legend, name_ticks
-from streamlda.report.names import COLOURS, GREY, INK, short
+from streamlda.report.names import COLOURS, GREY, INK, distinct, short
 from streamlda.stats.moments import Indices
 
 _MOST_CONFUSED = 12
@@ -105,7 +105,7 @@ def ks(model: Any, X: Any = None, y: Any = None, *, ax: Axes | None = None) -> A
     """
     evaluation, curve = _ranked(model, X, y)
     below = 1 - np.array([curve.false_positive_rate, curve.true_positive_rate])
-    names, thresholds = [short(label) for label in evaluation.classes.tolist()], curve.thresholds
+    names, thresholds = distinct(evaluation.classes.tolist()), curve.thresholds
     ax, entries = axes(ax), []
     for name, shares, colour in zip(names, below, COLOURS, strict=False):
         (line,) = ax.step(

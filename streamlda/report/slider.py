@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamlda.report.markup import Markup, note, tag
-from streamlda.report.names import short
+from streamlda.report.names import distinct
 from streamlda.report.subject import Subject, class_covariances
 from streamlda.stats.moments import Floats, Indices, Moments
 
@@ -72,7 +72,7 @@ def _data(subject: Subject, index: Indices, moments: Moments) -> dict[str, Any]:
             }
         )
     return {
-        "names": [short(subject.names[j]) for j in index],
+        "names": distinct(subject.names[j] for j in index),
         "scales": scales.tolist(),
         "between": (between / units).tolist(),
         "within": (within / units).tolist(),

@@ -265,3 +265,13 @@ def test_without_matplotlib_a_plot_says_how_to_install_it(monkeypatch):
         patch.setitem(sys.modules, "matplotlib", None)
         with pytest.raises(ImportError, match=r"streamlda\[plot\]"):
             sl.plot.projection(model)
+
+
+def test_long_names_that_differ_in_the_middle_can_be_told_apart():
+    X, y = blobs(300, 3, 3)
+    y = np.array([f"/service/api/version/{name}/requests/latest" for name in ("ab", "cd", "ef")])[y]
+    model = sl.LDA().fit(X, y)
+    ticks = sl.plot.confusion(model, X, y).get_yticklabels()
+    for texts in (ticks, sl.plot.projection(model).get_legend().get_texts()):
+        for name, text in zip(("/ab/", "/cd/", "/ef/"), texts, strict=True):
+            assert name in text.get_text()
