@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from streamlda.analysis.outcomes import THRESHOLDS, Outcomes, count_outcomes
 from streamlda.analysis.ranking import Ranking, Roc
 from streamlda.analysis.tables import ROWS, Result, Section, label_texts, plain, whole_if_possible
+from streamlda.engine.class_stats import ClassStats
 from streamlda.engine.collecting import require_labels
 from streamlda.engine.execution import Execution
 from streamlda.engine.passes import reduce_source
@@ -69,6 +70,12 @@ class Evaluation(Result):
     def confusion(self) -> NDArray:
         """(K, K) counts, with a row for each true class and a column for each predicted one."""
         return self.sparse_confusion.toarray()
+
+    def is_held_out_from(self, stats: ClassStats) -> bool:
+        """Whether these rows are one side of a split, and as many as `stats` left out."""
+        # Equal counts tell the other side of this split from that of another share or seed.
+        count = self.n_rows + self.skipped.get("zero weight", 0)
+        return "used for training" in self.skipped and stats.tally.skipped.get("held out") == count
 
     def sections(self, limit: int | None = ROWS) -> list[Section]:
         names = label_texts(self.classes)

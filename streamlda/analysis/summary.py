@@ -101,6 +101,8 @@ def _data(model: object, stats: ClassStats) -> Section:
     weight = float(stats.counts.sum()) if stats.n_rows else 0
     facts = {
         "model": type(model).__name__,
+        "label": stats.ledger.reading.get("label"),
+        "weights": stats.ledger.reading.get("weight"),
         "rows used": stats.n_rows,
         "total weight": None if weight == stats.n_rows else weight,
         "rows held out": held,

@@ -1,6 +1,7 @@
 """The commands and their options. It imports no numerical library, so `--help` is instant."""
 
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import streamlda
@@ -12,6 +13,16 @@ MODELS = {
     "sparse": "SparseLDA",
     "kernel": "KernelLDA",
     "hierarchical": "HierarchicalLDA",
+}
+
+_USAGES = {
+    "fit": "INPUT... --label COLUMN -o FILE",
+    "predict": "MODEL INPUT... -o FILE",
+    "transform": "MODEL INPUT... -o FILE",
+    "evaluate": "MODEL INPUT...",
+    "report": "MODEL [INPUT...] -o FILE",
+    "merge": "MODEL... -o FILE",
+    "show": "MODEL",
 }
 
 Options = dict[str, dict[str, Any]]
@@ -28,7 +39,7 @@ def _columns(text: str) -> dict[str, Any]:
 # Each table's keys are the parameters of the Python call that its flags stand for.
 ROWS: Options = {
     "label": _option("COLUMN", "the column of classes, or a comparison such as 'delay > 15'"),
-    "weight": _option("COLUMN", "the column of sample weights"),
+    "weight": _option("COLUMN", "the column of sample weights, or '' for none"),
     "group": _option("COLUMN", "a column whose rows stay together in a holdout or a fold"),
 }
 COLUMNS: Options = {
@@ -46,7 +57,9 @@ FILES: Options = {
 }
 FEATURES: Options = {
     "categorical": _columns("numeric codes to treat as categories"),
-    "hashed": _option("A,B:N", "columns to hash into 256 or N buckets", values.buckets),
+    "hashed": _option(
+        "A,B:N", "columns to hash into 256 or N buckets", values.buckets, action="extend"
+    ),
     "log": _columns("columns to pass through a signed log1p"),
     "clip": _option("LOW,HIGH", "limit numbers at these quantiles", values.quantiles),
     "missing": _option(
@@ -87,6 +100,14 @@ RUNNING: Options = {
     "scheduler": _option("ADDRESS", "read on the workers of this Dask scheduler"),
     "progress": {"action": BooleanOptionalAction, "help": "show a bar (default: on a terminal)"},
 }
+TUNING: Options = {
+    "folds": _option("N", "for --tune: a number (default: 5), or loo", values.number_or_word),
+    "scoring": _option(
+        None,
+        "for --tune (default: accuracy, balanced if the classes weigh the same)",
+        choices=["accuracy", "balanced_accuracy", "log_loss"],
+    ),
+}
 HOLDOUT = _option("SHARE", "use only the rows that fit --holdout SHARE left out", float)
 
 
@@ -101,14 +122,38 @@ def _add(parser: ArgumentParser, title: str, options: Options) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", **settings)
 
 
-def build_parser() -> ArgumentParser:
+def parse(words: Sequence[str]) -> Namespace:
+    """Return the command and its options, which may stand before, between or after the files."""
+    parser, commands = _parsers()
+    if not words or words[0] not in commands:
+        return parser.parse_args(words)
+    command, rest, namespace = commands[words[0]], words[1:], Namespace(command=words[0])
+    # Intermixed parsing loses the "--" that marks the end of the options.
+    read = command.parse_args if "--" in rest else command.parse_intermixed_args
+    arguments = read(rest, namespace)
+    for name in given(arguments, TUNING):
+        if not arguments.tune:
+            command.error(f"--{name} needs --tune")
+    if arguments.command == "report" and not arguments.inputs:
+        for name in given(arguments, ROWS, COLUMNS, FILES, {"holdout": HOLDOUT}):
+            command.error(f"--{name.replace('_', '-')} needs an INPUT to read")
+    if arguments.json and getattr(arguments, "output", None) == "-":
+        command.error("--json and -o - cannot share standard output")
+    return arguments
+
+
+def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     parser = _Parser(prog="streamlda", description=streamlda.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"streamlda {streamlda.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, inputs: str | None, output: str | None) -> ArgumentParser:
         sub = commands.add_parser(
-            name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False
+            name,
+            help=text,
+            usage=f"%(prog)s {_USAGES[name]} [options]",
+            description=f"{text[0].upper()}{text[1:]}.",
+            allow_abbrev=False,
         )
         if name not in ("fit", "merge"):
             sub.add_argument("model", metavar="MODEL", help="a saved model")
@@ -131,7 +176,7 @@ def build_parser() -> ArgumentParser:
     quality: Options = {
         "holdout": _option("SHARE", "leave out this share of the rows, and test on it", float),
         "tune": {"action": "store_true", "help": "choose the regularisation by cross-validation"},
-        "folds": _option("N", "for --tune (default: 5)", values.number_or_word),
+        **TUNING,
         "report": _option("FILE", "write an HTML report"),
     }
     _add(fit, "quality", quality)
@@ -158,14 +203,14 @@ def build_parser() -> ArgumentParser:
     for sub in (evaluate, report):
         _add(sub, "labels (default: as the model was fitted)", ROWS | {"holdout": HOLDOUT})
         _add(sub, "decisions", decisions)
-    for sub in (predict, transform):
-        _add(sub, "columns, for a model fitted on an array with no names", COLUMNS)
     for sub in (predict, transform, evaluate, report):
+        _add(sub, "columns, for a model fitted on an array with no names", COLUMNS)
         _add(sub, "input", FILES)
         _add(sub, "running", RUNNING)
     command("merge", "combine models fitted on different rows", "+", "the model to write (.npz)")
-    command("show", "describe a saved model", None, None)
-    return parser
+    show = command("show", "describe a saved model", None, None)
+    show.add_argument("--all", action="store_true", help="print every row of each table")
+    return parser, commands.choices
 
 
 def given(arguments: Any, *tables: Options) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""What the commands share: the cluster, the saved model, and printing."""
+"""What the commands share: the cluster, the saved model, checks on outputs, and printing."""
 
 import json
 import logging
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,8 @@ from streamlda.cli.arguments import ESTIMATOR, given
 from streamlda.engine.class_stats import ClassStats
 from streamlda.errors import InputError
 from streamlda.models.loading import load
+from streamlda.sources.destinations import check_destination
+from streamlda.sources.listing import format_by_name
 
 CONNECT_SECONDS = 10
 
@@ -55,6 +58,20 @@ def configured(model: Any, options: Mapping[str, Any]) -> Any:
         flag = foreign[0].replace("_", "-")
         raise InputError(f"--{flag} is not an option of {type(model).__name__}. See --model.")
     return model.set_params(**options)
+
+
+def check_destinations(inputs: list[str], *paths: str | None) -> None:
+    """Refuse to write a model, a checkpoint or a report over an input, data or one another."""
+    named = [path for path in paths if path is not None]
+    for path in named:
+        check_destination(path, inputs)
+        if path == "-" or format_by_name(path):
+            raise InputError(
+                f"{storage.safe_name(path)} is a name for data. Use .npz for a model or a "
+                "checkpoint, and .html for a report."
+            )
+    if len({os.path.realpath(path) for path in named}) < len(named):
+        raise InputError("The model, the report and the checkpoint each need a file of their own.")
 
 
 def announce(arguments: Namespace, closing: str = "", facts: Any = None, **results: Any) -> None:

@@ -1,6 +1,5 @@
 """`streamlda fit` and `streamlda merge`."""
 
-import os
 from argparse import Namespace
 from dataclasses import replace
 from functools import reduce
@@ -8,38 +7,31 @@ from typing import Any
 
 import streamlda as sl
 from streamlda import storage
-from streamlda.cli.arguments import COLUMNS, ESTIMATOR, FEATURES, FILES, MODELS, ROWS, given
-from streamlda.cli.context import announce, configured, load_model, running
+from streamlda.cli.arguments import COLUMNS, ESTIMATOR, FEATURES, FILES, MODELS, ROWS, TUNING, given
+from streamlda.cli.context import announce, check_destinations, configured, load_model, running
+from streamlda.cli.measuring import check_report_name, describe, evaluate_holdout, labelled_source
 from streamlda.engine.checkpoint import Checkpoint
-from streamlda.errors import InputError
+from streamlda.errors import InputError, warn
 from streamlda.features.options import DEFAULT_BUCKETS, Features
-from streamlda.sources.destinations import check_destination
-from streamlda.sources.listing import format_by_name
 from streamlda.sources.source import Source
 
 
 def fit(arguments: Namespace) -> None:
     output, options = arguments.output, arguments.storage_options
-    _check_destinations(arguments.inputs, output, arguments.report, arguments.checkpoint)
+    inputs = [*arguments.inputs, *filter(None, [arguments.like])]
+    check_destinations(inputs, output, arguments.report, arguments.checkpoint)
+    check_report_name(arguments.report)
     if arguments.tune and (arguments.update or arguments.checkpoint):
         raise InputError("--tune reads every row twice, so it cannot --update or --checkpoint.")
     is_update = arguments.update and storage.exists(output, options)
     model, reading = _starting_point(arguments, output if is_update else arguments.like, is_update)
-    train, test = _sources(arguments, reading)
+    train, test = _sources(arguments, reading, is_update)
     before = model.stats_.n_rows if is_update else 0
     checkpoint = Checkpoint(arguments.checkpoint, options, lasting=True)
     tuning = evaluation = None
     with running(arguments) as run:
         if arguments.tune:
-            is_even = arguments.priors == "uniform" or arguments.class_weight == "balanced"
-            scoring, folds = "balanced_accuracy" if is_even else "accuracy", arguments.folds or 5
-            search = {
-                "folds": folds,
-                "grid": "default",
-                "scoring": scoring,
-                "n_jobs": arguments.jobs,
-            }
-            tuning = sl.cross_validate(model, train, **search, **run)
+            tuning = sl.cross_validate(model, train, **_search(arguments, model), **run)
             model = tuning.best_model
         elif is_update or (arguments.update and arguments.model in (None, "lda", "qda", "sparse")):
             model.update(train, checkpoint=checkpoint, **run)
@@ -48,28 +40,32 @@ def fit(arguments: Namespace) -> None:
         model.set_params(n_jobs=None).save(output, storage_options=options)
         checkpoint.remove()
         run["n_jobs"] = arguments.jobs
-        if test is not None:
-            evaluation = sl.evaluate(model, test, **run)
-        if arguments.report:
-            rows = test or (train if train.rereadable else None)
-            known = {"evaluation": evaluation, "tuning": tuning, "storage_options": options}
-            sl.write_report(model, arguments.report, rows, **known, **run)
+        try:
+            if test is not None:
+                evaluation = evaluate_holdout(model, test, run)
+            if arguments.report:
+                rows = test or (train if train.rereadable else None)
+                known = {"evaluation": evaluation, "tuning": tuning, "storage_options": options}
+                sl.write_report(model, arguments.report, rows, **known, **run)
+        except InputError as error:
+            raise InputError(
+                f"{error} The model is saved in {storage.safe_name(output)}."
+            ) from None
     added = model.stats_.n_rows - before
-    lines = [f"Resumed from {storage.safe_name(arguments.checkpoint or '')}."] * bool(
-        checkpoint.resumed
+    lines = (
+        [f"Resumed from {storage.safe_name(arguments.checkpoint)}."] if checkpoint.resumed else []
     )
     lines += [f"Added {added:,} new rows."] * is_update
-    lines += ["The model left out the held-out rows that it is measured on."] * (test is not None)
     lines += [f"Wrote {storage.safe_name(path)}." for path in (output, arguments.report) if path]
     facts = {"output": storage.safe_name(output), "rows_added": added}
-    summary = sl.summary(model, brief=True)
+    summary = describe(model, arguments, brief=True)
     announce(
         arguments, "\n".join(lines), facts, summary=summary, tuning=tuning, evaluation=evaluation
     )
 
 
 def merge(arguments: Namespace) -> None:
-    _check_destinations(arguments.inputs, arguments.output)
+    check_destinations(arguments.inputs, arguments.output)
 
     def joined(total: Any, path: str) -> Any:
         part = sl.load(path, arguments.storage_options)
@@ -81,20 +77,18 @@ def merge(arguments: Namespace) -> None:
     merged = reduce(joined, arguments.inputs, None)
     merged.save(arguments.output, storage_options=arguments.storage_options)
     name = storage.safe_name(arguments.output)
-    announce(arguments, f"Wrote {name}.", {"output": name}, summary=sl.summary(merged, brief=True))
+    summary = describe(merged, arguments, brief=True)
+    announce(arguments, f"Wrote {name}.", {"output": name}, summary=summary)
 
 
-def _check_destinations(inputs: list[str], *paths: str | None) -> None:
-    named = [path for path in paths if path is not None]
-    for path in named:
-        check_destination(path, inputs)
-        if path == "-" or format_by_name(path):
-            raise InputError(
-                f"{storage.safe_name(path)} is a name for data. Use .npz for a model or a "
-                "checkpoint, and .html for a report."
-            )
-    if len({os.path.realpath(path) for path in named}) < len(named):
-        raise InputError("The model, the report and the checkpoint each need a file of their own.")
+def _search(arguments: Namespace, model: Any) -> dict[str, Any]:
+    """Return the options of `cross_validate` for --tune."""
+    if not sl.default_grid(model):
+        warn("The options leave --tune nothing to choose, so it only measures this one setting.")
+    is_even = str(model.priors) == "uniform" or model.class_weight == "balanced"
+    scoring = "balanced_accuracy" if is_even else "accuracy"
+    search = {"grid": "default", "scoring": scoring, "n_jobs": arguments.jobs}
+    return search | given(arguments, TUNING)
 
 
 def _starting_point(
@@ -103,7 +97,9 @@ def _starting_point(
     """Return the estimator, and the options of `read` that it remembers."""
     choices = given(arguments, FEATURES)
     if "hashed" in choices:
-        choices["hashed"] = {name: n or DEFAULT_BUCKETS for name, n in choices["hashed"].items()}
+        choices["hashed"] = {
+            name: DEFAULT_BUCKETS if n is None else n for name, n in choices["hashed"]
+        }
     if saved is None:
         model = getattr(sl, MODELS[arguments.model or "lda"])(n_jobs=arguments.jobs)
         features = Features(**choices) if choices else None
@@ -126,14 +122,17 @@ def _starting_point(
     return type(model)(**model.get_params(deep=False) | shared), reading | {"where": None}
 
 
-def _sources(arguments: Namespace, remembered: dict[str, Any]) -> tuple[Source, Source | None]:
+def _sources(
+    arguments: Namespace, remembered: dict[str, Any], is_update: bool
+) -> tuple[Source, Source | None]:
     """Return the rows to fit, and those held out."""
     reading = remembered | given(arguments, ROWS, COLUMNS, FILES)
     split = reading.pop("split", {})
-    if "label" not in reading:
-        raise InputError("Name the column of classes with --label.")
-    source = sl.read(arguments.inputs, **reading, storage_options=arguments.storage_options)
     share = split.get("share") if arguments.holdout is None else arguments.holdout
+    if is_update and share != split.get("share"):
+        was = f"--holdout {split['share']}" if split else "no --holdout"
+        raise InputError(f"The model was fitted with {was}, which --update cannot change.")
+    source = labelled_source(arguments, reading)
     if share is None:
         return source, None
     if not source.rereadable:

@@ -1,6 +1,7 @@
 """The entry point: run one command, and turn every failure into one clear line."""
 
 import gc
+import io
 import os
 import platform
 import signal
@@ -12,7 +13,7 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from streamlda.cli.arguments import build_parser
+from streamlda.cli.arguments import parse
 from streamlda.errors import InputError, printable
 
 _MODULES = {
@@ -47,7 +48,10 @@ def _loading_quickly() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None, prepare: Callable[[], Any] = nullcontext) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     is_main = threading.current_thread() is threading.main_thread()
     # Like Ctrl-C, a polite kill saves the checkpoint and leaves no temporary file.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
@@ -57,7 +61,7 @@ def main(argv: Sequence[str] | None = None, prepare: Callable[[], Any] = nullcon
             with prepare():
                 module = import_module(f"streamlda.cli.{_MODULES[arguments.command]}")
             getattr(module, arguments.command)(arguments)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except (InputError, ImportError) as error:
         return _fail(f"error: {error}", 1)
     except MemoryError:

@@ -30,8 +30,11 @@ def by_class(text: str) -> Any:
     """Read `uniform`, `0.3,0.7` or `ok=0.3,slow=0.7`."""
     if "=" not in text:
         return text if text.isalpha() else numbers(text)
-    pairs = (part.rpartition("=") for part in names(text))
-    return {label: numbers(value)[0] for label, _, value in pairs}
+    pairs = [part.rpartition("=")[::2] for part in names(text)]
+    with suppress(ValueError):
+        if len(found := {label: float(value) for label, value in pairs}) == len(pairs):
+            return found
+    raise ArgumentTypeError(f"expected class=number, once for each class, not {text!r}")
 
 
 def matrix(text: str) -> list[list[float]]:
@@ -39,7 +42,7 @@ def matrix(text: str) -> list[list[float]]:
 
 
 def blocks(text: str) -> int | list[list[str]]:
-    return int(text) if text.isdigit() else [names(block) for block in text.split(";")]
+    return int(text) if text.isdecimal() else [names(block) for block in text.split(";")]
 
 
 def quantiles(text: str) -> Any:
@@ -47,10 +50,10 @@ def quantiles(text: str) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
-def buckets(text: str) -> dict[str, int | None]:
+def buckets(text: str) -> list[tuple[str, int | None]]:
     """Read `user,url:1024`."""
     pairs = ((name, *name.rpartition(":")[::2]) for name in names(text))
-    return dict((a, int(b)) if a and b.isdigit() else (name, None) for name, a, b in pairs)
+    return [(a, int(b)) if a and b.isdecimal() else (name, None) for name, a, b in pairs]
 
 
 def json_object(text: str) -> dict[str, Any]:

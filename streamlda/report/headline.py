@@ -50,9 +50,7 @@ def provenance(stats: ClassStats, evaluation: Evaluation | None, where: str | No
     text = f"Measured on {rows} " + (
         f"of {short(where, 70)}." if where else "that were scored earlier."
     )
-    # Equal counts tell the other side of this split from that of a split with another seed.
-    is_split = "used for training" in evaluation.skipped
-    if is_split and stats.tally.skipped.get("held out") == evaluation.n_rows:
+    if evaluation.is_held_out_from(stats):
         text += " They were held out from training."
     elif _has_training_counts(stats, evaluation):
         text += (

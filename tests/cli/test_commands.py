@@ -1,3 +1,4 @@
+import io
 import json
 import shlex
 import subprocess
@@ -12,6 +13,8 @@ import zarr
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import streamlda as sl
+from streamlda.cli.arguments import parse
+from streamlda.cli.inspecting import evaluate
 from streamlda.cli.main import main
 from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
 
@@ -161,6 +164,14 @@ def test_a_zarr_group(run):
         ("fit t.csv --label label -o t.parquet", "a name for data"),
         ("fit t.csv --label label -o nowhere/m.npz", "does not exist"),
         ("fit missing.csv --label label -o m.npz", "missing.csv"),
+        ("fit t.csv --label label --hashed id:0 -o m.npz", "at least 2"),
+        ("fit t.csv --label label --tune --folds 0 -o m.npz", "from 2"),
+        ("fit t.csv --like m.npz -o m.npz", "also an input"),
+        ("fit t.csv --update --holdout 0.1 -o m.npz", "fitted with no --holdout"),
+        ("fit t.csv --label label --report m.npz -o n.npz", "a name for a model"),
+        ("report m.npz -o t.parquet", "a name for data"),
+        ("report m.npz -o -", "a name for data"),
+        ("report m.npz -o other.npz", "a name for a model"),
         ("predict m.npz t.csv -o t.csv", "input"),
         ("predict m.npz t.csv --threshold 0.5 -o p.csv", "needs two classes"),
         ("predict t.parquet t.csv -o p.csv", "t.parquet"),
@@ -175,6 +186,69 @@ def test_a_mistake_gives_one_line_and_changes_no_file(run, tmp_path, command, me
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"{FIT} --folds 3", "--folds needs --tune"),
+        (f"{FIT} --priors ok=1,ok=2", "once for each class"),
+        ("report m.npz --holdout 0.1 -o r.html", "--holdout needs an INPUT"),
+        ("predict m.npz t.csv --json -o -", "cannot share"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(run, capsys, command, message):
+    with pytest.raises(SystemExit, match="2"):
+        run(command)
+    assert message in capsys.readouterr().err
+
+
+def test_files_and_options_come_in_any_order_and_lists_add_up(run):
+    run("fit --hashed id:4 -o m.npz t.csv --label label --hashed f0:8")
+    assert sl.load("m.npz").features.buckets == {"id": 4, "f0": 8}
+    assert "1,800 rows" in run("predict m.npz -o p.csv t.csv --proba t.parquet")
+    assert "900 rows" in run("predict -o p.csv -- m.npz t.csv")
+
+
+def test_a_holdout_has_the_seed_of_the_fit_and_warns_if_it_is_not_the_fits(run):
+    train, test = sl.read("t.csv", label="label", exclude="id").split(0.2, seed=7)
+    model = sl.LDA().fit(train)
+    model.save("m.npz")
+    held = json.loads(run("evaluate m.npz t.csv --holdout 0.2 --json"))
+    assert held["confusion"] == sl.evaluate(model, test).confusion.tolist()
+    with pytest.warns(sl.StreamLDAWarning, match=f"held out {held['n_rows']} rows"):
+        evaluate(parse(["evaluate", "m.npz", "t.csv", "--holdout", "0.5"]))
+
+
+def test_a_failure_after_the_fit_says_that_the_model_is_saved(run):
+    assert "The model is saved in m.npz" in run(f"{FIT} --holdout 1e-9", 1)
+    assert sl.load("m.npz").stats_.n_rows == 900
+
+
+def test_evaluate_takes_columns_for_an_unnamed_model_and_can_drop_the_weights(run):
+    sl.LDA().fit(X, Y).save("m.npz")
+    found = json.loads(run("evaluate m.npz t.csv --label label --exclude id --json"))
+    assert found["accuracy"] == pytest.approx(PEER.score(X, Y))
+    pd.read_csv("t.csv").assign(w=2).to_csv("w.csv", index=False)
+    run("fit w.csv --label label --exclude id --weight w -o m.npz")
+    found = json.loads(run("evaluate m.npz t.csv --weight '' --json"))
+    assert found["support"] == np.bincount(CODES).tolist()
+
+
+def test_json_and_all_give_every_row_and_the_label_is_named(run):
+    run("fit t.csv --label label --hashed id:30 --tune --scoring log_loss -o m.npz")
+    shown = json.loads(run("show m.npz --json"))
+    assert len(shown["top_features"]["rows"]) == 34
+    assert ["label", "label"] in shown["data"]["rows"]
+    assert "and 14 more" in run("show m.npz")
+    assert "and 14 more" not in run("show m.npz --all")
+
+
+def test_a_name_outside_the_terminals_encoding_is_escaped(run, monkeypatch):
+    sl.LDA().fit(X, np.array(["窓", "b", "c"])[CODES]).save("m.npz")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "ascii"))
+    assert main(["show", "m.npz"]) == 0
+    assert rb"\u7a93" in raw.getvalue()
+
+
 def test_standard_input_and_output_in_a_pipe(run, tmp_path):
     def piped(command):
         words = [sys.executable, "-m", "streamlda", *command.split()]
@@ -187,9 +261,7 @@ def test_standard_input_and_output_in_a_pipe(run, tmp_path):
 
 
 def test_help_loads_no_numerical_library():
-    script = (
-        "import sys, streamlda.cli.main as m; m.build_parser().format_help(); print(*sys.modules)"
-    )
+    script = "import sys, streamlda.cli.main as m; m.parse(['show', 'm']); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     assert "argparse" in loaded.split()
     assert not {"numpy", "pyarrow", "sklearn"} & set(loaded.split())
@@ -201,7 +273,7 @@ def test_the_flights_log_matches_pandas_and_scikit_learn(run):
     run(f"fit {flights} --label 'arr_delay > 15' --where 'month <= 9' --columns {columns} -o m.npz")
     frame = pd.read_csv(flights).query("month <= 9").dropna(subset="arr_delay")
     when = pd.to_datetime(frame["time_hour"]).dt
-    texts = frame[["carrier", "origin", "dest"]].assign(hour=when.hour, day=when.weekday)
+    texts = frame[["carrier", "origin", "dest"]].assign(hour=when.hour, day=when.day_of_week)
     encoded = frame[["dep_delay", "distance"]].join(pd.get_dummies(texts.astype(str))).astype(float)
     peer = LinearDiscriminantAnalysis().fit(encoded, frame["arr_delay"] > 15)
     same_rows = "--where 'month <= 9 and arr_delay is not null'"
