@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from streamlda.errors import InputError, printable, quoted
 from streamlda.features.columns import TICKS_PER_SECOND
+from streamlda.sources.text.cells import FALSE_WORDS, TRUE_WORDS
 
 Value: TypeAlias = Decimal | str | bool
 Values: TypeAlias = "pa.Array | pa.ChunkedArray"
@@ -50,7 +51,7 @@ def is_among(name: str, column: Values, choices: Sequence[Value]) -> Values:
             steps = [target / step for target in targets]
             held = [int(n) for n in steps if n.denominator == 1 and low <= n <= high]
             targets = [_grid_point(values.type, n) for n in held]
-        elif 0.0 in targets:
+        elif pa.types.is_floating(values.type) and 0.0 in targets:
             targets += [0.0, -0.0]  # The lookup is by bits, which tells the two zeros apart.
         found = pc.is_in(values, value_set=pa.array(targets, values.type))
         return pc.if_else(pc.is_valid(values), found, None)
@@ -149,6 +150,11 @@ def _aligned(name: str, values: pa.Array, written: list[Any]) -> tuple[pa.Array,
         return values, written
     if (kind, type(first)) == ("text", bool):
         return _parsed(name, values, pa.bool_(), "true or false"), written
+    if (kind, type(first)) == ("booleans", str):
+        # A text file's yes and no have become booleans, and the user writes what the file shows.
+        first = next((t for t in written if t.lower() not in (*TRUE_WORDS, *FALSE_WORDS)), None)
+        if first is None:
+            return values, [text.lower() in TRUE_WORDS for text in written]
     if (kind, type(first)) == ("dates or times", str):
         ticks = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64())
         return ticks, [_ticks(name, values.type, text) for text in written]

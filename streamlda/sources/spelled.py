@@ -8,6 +8,8 @@ from streamlda.errors import quoted
 from streamlda.features.columns import as_numbers, is_text, whole
 from streamlda.features.place import Place
 from streamlda.sources.tables import READ_AS, TextOptions
+from streamlda.sources.text.cells import Style, convert
+from streamlda.sources.text.inference import infer_columns
 
 _SPELLED = {
     "boolean": "true or false",
@@ -41,9 +43,6 @@ def with_text_parsed(
 def _parsed(
     cells: pa.Array, name: str, kind: str, place: Place, timezone: str | None, options: TextOptions
 ) -> pa.Array:
-    from streamlda.sources.text.cells import Style, convert
-    from streamlda.sources.text.inference import infer_columns
-
     read = convert(cells, READ_AS[kind], Style(date_order=options.date_order), timezone)
     if read.unclear is not None and read.unclear.any():
         read = convert(cells, READ_AS[kind], infer_columns([cells], options)[0].style, timezone)

@@ -122,7 +122,7 @@ class TablePartition:
         skipped = {**chunk.skipped, **piece.notes}
         rows = Batch(table, place=chunk.place, skipped=skipped, salt=piece.salt)
         if selection.where is not None and len(rows):
-            passed = whole(_evaluated(selection.where, rows)).fill_null(False)
+            passed = whole(self._evaluated(selection.where, rows)).fill_null(False)
             rows = rows.where(passed.to_numpy(zero_copy_only=False), FILTERED)
         labels = None
         if selection.label is not None:
@@ -152,24 +152,29 @@ class TablePartition:
     def _labelled(self, rows: Batch, label: str | Condition) -> tuple[Batch, pa.Array]:
         if not len(rows):
             return rows, pa.array([], pa.bool_())
-        labels = whole(rows.X[label] if isinstance(label, str) else _evaluated(label, rows))
+        labels = whole(rows.X[label] if isinstance(label, str) else self._evaluated(label, rows))
         missing = missing_labels(labels, blank=True)
         if missing is None:
             return rows, labels
         return rows.where(~missing, "no label"), labels.take(np.flatnonzero(~missing))
+
+    def _evaluated(self, condition: Condition, rows: Batch) -> Any:
+        table, zone = rows.X.select(list(condition.columns)), self.selection.timezone
+        for at, column in enumerate(table.schema):
+            if zone and getattr(column.type, "tz", None):
+                # A text file's times have been moved to this zone, and every format must agree.
+                moved = table[at].cast(pa.timestamp(column.type.unit, zone))
+                table = table.set_column(at, column.name, moved)
+        try:
+            return condition.evaluate(table)
+        except InputError as error:
+            raise InputError(f"{rows.place.name}: {error}") from None
 
 
 def _kept(table: pa.Table, names: Mapping[str, str]) -> pa.Table:
     present = set(table.column_names)
     read = [AS_WRITTEN + name if AS_WRITTEN + name in present else name for name in names.values()]
     return table.select(read).rename_columns(list(names))
-
-
-def _evaluated(condition: Condition, rows: Batch) -> Any:
-    try:
-        return condition.evaluate(rows.X)
-    except InputError as error:
-        raise InputError(f"{rows.place.name}: {error}") from None
 
 
 class Inputs:

@@ -67,6 +67,20 @@ def test_text_that_cannot_be_parsed_is_named(change, message):
         fitted().predict(LOG.assign(**change))
 
 
+@pytest.mark.parametrize("where", ["cached = 'no'", "cached in ('No')", "cached in (false)"])
+def test_a_filter_may_use_the_words_of_the_file(where):
+    stats = sl.accumulate(sl.read("log.csv", label="y", where=where))
+    assert stats.counts.tolist() == np.bincount(LOG.y[LOG.cached == "no"]).tolist()
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.parquet"])
+def test_a_filter_on_times_follows_the_chosen_zone(name):
+    LOG.assign(at=pd.to_datetime(LOG["at"])).to_parquet("log.parquet")
+    source = sl.read(name, label="y", where="at > '2024-01-01 19:30'")
+    stats = sl.accumulate(source, features=sl.Features(timezone="Asia/Tokyo"))
+    assert stats.counts.tolist() == np.bincount(LOG.y[LOG["at"].str.contains("T11")]).tolist()
+
+
 @pytest.mark.parametrize("columns", [["x"], ["x", "id"]])
 def test_a_filter_on_a_text_file_keeps_every_digit(columns):
     LOG.assign(id=2**60 + np.arange(200)).to_csv("log.csv", index=False)
