@@ -24,12 +24,12 @@ from streamlda.models.cell import Cell
 from streamlda.models.linear import LinearDiscriminant
 from streamlda.solve.decisions import posteriors
 from streamlda.solve.iterative import COPIES, choose_on_held_out, solve_iteratively
-from streamlda.solve.linear import LinearSolution
+from streamlda.solve.linear import LinearSolution, solve_linear
 from streamlda.solve.shrinkage import Shrinkage
 from streamlda.solve.spread import Spread
-from streamlda.sources.source import Source
+from streamlda.sources.source import MappedSource, Source
 from streamlda.stats.labels import locate
-from streamlda.stats.moments import WIDE, Floats, Indices
+from streamlda.stats.moments import WIDE, Floats, Indices, Keeps
 from streamlda.stats.statistics import Statistics
 
 # Past this many sparse features, passes are quicker than the d × d matrix even if it fits.
@@ -60,6 +60,12 @@ class Rows:
         reduce = partial(_scatter_times, self._reader, centre, means @ vectors, vectors)
         return self._sum(reduce, vectors.nbytes)
 
+    def scatter_among(self, features: Indices) -> Floats:
+        """Return Sw for some of the columns of a sparse matrix."""
+        select = partial(_columns, self._reader, features)
+        narrow = MappedSource(self.source, select, width=len(features))
+        return collect(narrow, "pooled", None, self.execution).moments.scatter()
+
     def loss(self, solution: LinearSolution) -> float:
         """Return a multiple of the Brier score, which follows the error rate but has no ties."""
         weights = self.statistics.moments.weights
@@ -87,12 +93,15 @@ class _Reader:
     def __call__(self, batches: Iterator[Batch]) -> Iterator[tuple[Block, Indices, Floats]]:
         """Yield blocks with their class indices and weights. Other classes' rows weigh nothing."""
         for batch in (counted_rows(batch, self.encoding.features) for batch in batches):
-            assert batch.y is not None
-            owners = batch.y.positions_in(self.classes)
-            weights = self.factors[owners] * (owners >= 0)
-            weights = weights if batch.weights is None else weights * batch.weights
+            owners, weights = self.weighed(batch)
             for rows, block in self._blocks(batch):
                 yield block, owners[rows], weights[rows]
+
+    def weighed(self, batch: Batch) -> tuple[Indices, Floats]:
+        assert batch.y is not None
+        owners = batch.y.positions_in(self.classes)
+        weights = self.factors[owners] * (owners >= 0)
+        return owners, weights if batch.weights is None else weights * batch.weights
 
     def _blocks(self, batch: Batch) -> Iterator[tuple[slice, Block]]:
         if not sparse.issparse(batch.X) or self.encoding.layout.named:
@@ -102,6 +111,10 @@ class _Reader:
         step = batch.X.shape[1]
         for rows in (slice(start, start + step) for start in range(0, len(batch), step)):
             yield rows, Block(batch.X if len(batch) <= step else batch.X[rows])
+
+
+def _columns(read: _Reader, features: Indices, batch: Batch) -> Batch:
+    return replace(batch, X=batch.X[:, features], weights=read.weighed(batch)[1])
 
 
 def _scatter_times(
@@ -131,34 +144,44 @@ def _brier(
 class IterativeDiscriminant(LinearDiscriminant):
     """Gives `fit` a route for sparse data that suits neither the d × d matrix nor kept rows."""
 
+    covariance: str
+
+    def keeps(self) -> Keeps:
+        if self.covariance == "diagonal":
+            return "diagonal"
+        return "pooled" if self.class_weight is None else "per_class"
+
     @property
     def _is_iterative(self) -> bool:
         return bool(self._cell.learnt.get("iterative")) and self.keeps() != "diagonal"
 
+    @property
+    def _n_buckets(self) -> int:
+        return sum(as_features(self.features).buckets.values())
+
+    def _is_sparse(self, source: Source) -> bool:
+        return source.is_sparse and not as_features(self.features).changes_numbers
+
+    def _may_iterate(self, source: Source) -> bool:
+        return self._is_sparse(source) or self._n_buckets >= WIDE
+
     def _learn(self, source: Source, execution: Execution) -> Cell:
-        features = as_features(self.features)
-        buckets = sum(features.buckets.values())
-        is_sparse = source.is_sparse and not features.changes_numbers
-        if (
-            self.keeps() == "diagonal"
-            or not source.rereadable
-            or not (is_sparse or buckets >= WIDE)
-        ):
+        if self.keeps() == "diagonal" or not source.rereadable or not self._may_iterate(source):
             return super()._learn(source, execution)
-        width, n_rows = source.n_features + buckets, source.n_rows
+        width, n_rows = source.n_features + self._n_buckets, source.n_rows
         size = results_held(1) * statistics_bytes(self.keeps(), 2, width, n_rows)
         # Kept rows are dense, which a table's rows may become but a sparse matrix's should not.
         keeps_rows = n_rows is not None and n_rows <= width
-        is_suited = not is_sparse if keeps_rows else width <= MOST_DIRECT
+        is_suited = not self._is_sparse(source) if keeps_rows else width <= MOST_DIRECT
         if width < WIDE or (is_suited and size <= execution.budget):
             return super()._learn(source, execution)
-        if obstacle := self._obstacle():
+        if obstacle := self._obstacle(width):
             advice = 'With shrinkage above 0 or "auto", and no n_pca, sparse columns need little.'
             execution.require(size, f"{obstacle} on {width:,} features", advice)
             return super()._learn(source, execution)
-        return self._new_cell(collect(source, "diagonal", features, execution), iterative=True)
+        return self._new_cell(collect(source, "diagonal", self.features, execution), iterative=True)
 
-    def _obstacle(self) -> str | None:
+    def _obstacle(self, n_features: int) -> str | None:
         """Return the option that needs the whole covariance, if there is one."""
         options = self._estimation()
         if options.n_pca is not None:
@@ -176,27 +199,39 @@ class IterativeDiscriminant(LinearDiscriminant):
         if not self._is_iterative:
             super()._require_detail(stats)
 
-    def _iterate(self, execution: Execution, source: Source | None) -> LinearSolution:
+    def _solve_plain(self, execution: Execution, source: Source | None) -> LinearSolution:
+        """Return LDA's solution, by whichever route the statistics were gathered for."""
+        statistics, options = self._statistics, self._estimation()
+        if self._is_iterative:
+            rows, spread = self._rows(execution, source), Spread.of(statistics.moments, options)
+            shrinkage, start = self._shrinkage_by_passes(spread, rows)
+            solution = solve_iteratively(spread, rows.scatter, shrinkage, start)
+        else:
+            second_pass = self._fourth_moment(execution, source)
+            solution = solve_linear(statistics.moments, options, second_pass)
+        notes.report(statistics, solution.shrinkage, solution.findings)
+        return solution
+
+    def _rows(self, execution: Execution, source: Source | None) -> Rows:
         if source is None:
             raise InputError(f"The change of parameters needs a new solve, but {_NO_MATRIX}")
-        statistics, options = self._statistics, self._estimation()
+        statistics = self._statistics
         moments, execution = statistics.moments, replace(execution, checkpoint=None)
         execution.require(
             (COPIES + results_held(1)) * moments.means.nbytes,
             f"A solve for {moments.n_features:,} features and {moments.n_classes:,} classes",
             'Use fewer columns or classes, or covariance="diagonal", or allow more memory.',
         )
-        rows = Rows(source, statistics, self._class_factors, self._encoding, execution)
-        spread, start = Spread.of(moments, options), None
-        if options.shrinkage == "auto" or (options.shrinkage is None and not options.ridge):
-            amount, start = self._chosen_shrinkage(rows)
-            few = spread.n_rows - moments.n_classes < 2 * np.count_nonzero(spread.total)
-            shrinkage = Shrinkage(amount, by_default=bool(few) and options.shrinkage is None)
-        else:
-            shrinkage = Shrinkage(float(options.shrinkage or 0))
-        solution = solve_iteratively(spread, rows.scatter, shrinkage, start)
-        notes.report(statistics, shrinkage, solution.findings)
-        return solution
+        return Rows(source, statistics, self._class_factors, self._encoding, execution)
+
+    def _shrinkage_by_passes(self, spread: Spread, rows: Rows) -> tuple[Shrinkage, Floats | None]:
+        """Return the shrinkage, and a guess at the coefficients if choosing it gave one."""
+        asked = spread.options.shrinkage
+        if asked != "auto" and (asked is not None or spread.options.ridge):
+            return Shrinkage(float(asked or 0)), None
+        amount, start = self._chosen_shrinkage(rows)
+        few = spread.n_rows - spread.moments.n_classes < 2 * np.count_nonzero(spread.total)
+        return Shrinkage(amount, by_default=bool(few) and asked is None), start
 
     def _chosen_shrinkage(self, rows: Rows) -> tuple[float, Floats | None]:
         """Return the shrinkage that does best on held-out rows, and its coefficients."""

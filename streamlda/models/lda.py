@@ -3,13 +3,13 @@
 from typing import Any
 
 from streamlda.engine.execution import Execution
+from streamlda.errors import InputError
 from streamlda.features.options import Features
-from streamlda.models import notes
 from streamlda.models.cell import fitted
 from streamlda.models.iterative import IterativeDiscriminant
-from streamlda.solve.linear import LinearSolution, pooled_covariance, solve_linear
+from streamlda.solve.linear import LinearSolution, pooled_covariance
 from streamlda.sources.source import Source
-from streamlda.stats.moments import Floats, Keeps
+from streamlda.stats.moments import Floats
 
 
 class LDA(IterativeDiscriminant):
@@ -96,20 +96,16 @@ class LDA(IterativeDiscriminant):
         self.features = features
         self.n_jobs = n_jobs
 
-    def keeps(self) -> Keeps:
-        if self.covariance == "diagonal":
-            return "diagonal"
-        return "pooled" if self.class_weight is None else "per_class"
-
     @fitted
     def covariance_(self) -> Floats:
         """The regularised pooled covariance: (d, d), (d,) if diagonal, (p, p) with `n_pca`."""
+        if self._is_iterative:
+            raise InputError(
+                "This model has too many sparse columns to keep their covariances, so it has no "
+                "covariance_. Fit it on fewer columns, or on a dense array."
+            )
+        self._require_detail(self._cell.stats)
         return pooled_covariance(self._statistics.moments, self._estimation(), self.shrinkage_)
 
     def _solve(self, execution: Execution, source: Source | None) -> LinearSolution:
-        if self._is_iterative:
-            return self._iterate(execution, source)
-        statistics, second_pass = self._statistics, self._fourth_moment(execution, source)
-        solution = solve_linear(statistics.moments, self._estimation(), second_pass)
-        notes.report(statistics, solution.shrinkage, solution.findings)
-        return solution
+        return self._solve_plain(execution, source)

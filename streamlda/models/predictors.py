@@ -155,7 +155,8 @@ class LinearPredictor(Predictor):
         if whitening is None:
             raise InputError(
                 "Mahalanobis distances need the whole covariance, which this model does not hold. "
-                "A wide model keeps it only when it is saved with keep_rows=True."
+                "A model of few wide rows keeps it if saved with keep_rows=True. One of very many "
+                "sparse columns never forms it: use distances between the rows of transform."
             )
         rows = whitening.apply(block.centred(self.solution.centre))
         distances = rows @ (-2 * means.T)

@@ -99,6 +99,7 @@ class QDA(Discriminant):
     @fitted
     def covariance_(self) -> Floats:
         """The regularised covariances: (K, d, d), (K, d) if diagonal, (K, p, p) with `n_pca`."""
+        self._require_detail(self._cell.stats)
         moments = self._statistics.moments
         return class_covariances(moments, self._estimation(), self.shrinkage_, self.pooling_)
 

@@ -13,18 +13,21 @@ from streamlda.features.options import Features
 from streamlda.features.subset import SubsetEncoding
 from streamlda.models import notes
 from streamlda.models.cell import fitted
+from streamlda.models.iterative import IterativeDiscriminant
 from streamlda.models.linear import LinearDiscriminant
 from streamlda.models.predictors import LinearPredictor
 from streamlda.solve.options import bad_option, check_count, is_number
-from streamlda.solve.sparse import MOST_SELECTED, SparseSolution, solve_sparse
+from streamlda.solve.shrinkage import choose_shrinkage
+from streamlda.solve.sparse import MOST_SELECTED, SparseSolution, solve_sparse, unpenalised
+from streamlda.solve.spread import Spread
 from streamlda.sources.source import Source
-from streamlda.stats.moments import Floats, Indices, Keeps
+from streamlda.stats.moments import Floats, Indices
 
 
-class SparseLDA(LinearDiscriminant):
+class SparseLDA(IterativeDiscriminant):
     """LDA along directions that share a small set of features, by group-lasso optimal scoring.
 
-    It needs the same single pass as `LDA`, and reads only the selected columns to predict.
+    It needs the same statistics as `LDA`, and reads only the selected columns to predict.
 
     Parameters
     ----------
@@ -87,11 +90,6 @@ class SparseLDA(LinearDiscriminant):
         self.features = features
         self.n_jobs = n_jobs
 
-    def keeps(self) -> Keeps:
-        if self.covariance == "diagonal":
-            return "diagonal"
-        return "pooled" if self.class_weight is None else "per_class"
-
     @fitted
     def support_(self) -> NDArray[np.bool_]:
         """(d,) whether each feature is in use."""
@@ -137,12 +135,31 @@ class SparseLDA(LinearDiscriminant):
         if (self.max_features or 0) > MOST_SELECTED:
             raise bad_option("max_features", self.max_features, f"at most {MOST_SELECTED:,}")
 
+    def _is_penalised(self, n_features: int) -> bool:
+        return self.alpha != 0 and (self.max_features or 0) < n_features
+
+    def _may_iterate(self, source: Source) -> bool:
+        # A pass takes the selected features out of a sparse matrix, which a table does not have.
+        return self._is_sparse(source)
+
+    def _obstacle(self, n_features: int) -> str | None:
+        if self.shrinkage == 0 and self._is_penalised(n_features):
+            return None
+        return super()._obstacle(n_features)
+
     def _solve(self, execution: Execution, source: Source | None) -> SparseSolution:
-        statistics, second_pass = self._statistics, self._fourth_moment(execution, source)
-        penalty = self.alpha, self.max_features
+        statistics = self._statistics
+        spread = Spread.of(statistics.moments, self._estimation())
+        if not self._is_penalised(spread.moments.n_features):
+            return unpenalised(spread, self._solve_plain(execution, source))
+        rows = self._rows(execution, source) if self._is_iterative else None
+        if rows is None:
+            shrinkage = choose_shrinkage(spread, self._fourth_moment(execution, source))
+        else:
+            shrinkage = self._shrinkage_by_passes(spread, rows)[0]
         # The descent makes many small BLAS calls, which threads only slow down.
         with single_blas_thread():
-            solution = solve_sparse(statistics.moments, self._estimation(), *penalty, second_pass)
+            solution = solve_sparse(spread, shrinkage, self.alpha, self.max_features, rows)
         if len(solution.support):
             notes.report(statistics, solution.shrinkage, solution.findings)
         else:

@@ -8,19 +8,19 @@ direction.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from scipy.special import chdtri
 
 from streamlda.errors import InputError
 from streamlda.solve.group_lasso import descend, row_lengths
-from streamlda.solve.linear import LinearSolution, solve_linear
+from streamlda.solve.linear import LinearSolution
 from streamlda.solve.options import Estimation
-from streamlda.solve.shrinkage import FourthMoment, Shrinkage, choose_shrinkage
+from streamlda.solve.shrinkage import Shrinkage
 from streamlda.solve.spread import Spread, add_to_diagonal, reciprocal_root
 from streamlda.solve.subspace import solve_along, spread_along
-from streamlda.stats.moments import Floats, Indices, Moments
+from streamlda.stats.moments import Floats, Indices
 
 MOST_SELECTED, MOST_BY_DEFAULT = 4096, 1000
 
@@ -64,11 +64,20 @@ class SparseSolution(LinearSolution):
 
 
 class Point(NamedTuple):
-    """The solution at one penalty: the features in use and their rows of B."""
+    """The solution at one penalty: the features in use, their rows of B, and all of C − RB."""
 
     alpha: float
     support: Indices
     weights: Floats
+    pull: Floats
+
+
+class Passes(Protocol):
+    """The pooled scatter Sw, where the statistics lack it. Each call is a pass over the rows."""
+
+    def scatter(self, vectors: Floats) -> Floats: ...
+
+    def scatter_among(self, features: Indices) -> Floats: ...
 
 
 Enough: TypeAlias = Callable[[Point, Point], bool]
@@ -77,7 +86,7 @@ Enough: TypeAlias = Callable[[Point, Point], bool]
 class Scoring:
     """The regression. R = (1 − γ) S + diag(δ) + CCᵀ is formed only for the features in play."""
 
-    def __init__(self, spread: Spread, shrinkage: float) -> None:
+    def __init__(self, spread: Spread, shrinkage: float, passes: Passes | None) -> None:
         self.scale = reciprocal_root(spread.total)
         self.targets = np.ascontiguousarray((spread.between * self.scale).T)
         self.largest_alpha = float(row_lengths(self.targets).max())
@@ -85,12 +94,14 @@ class Scoring:
         self._diagonal = spread.added(spread.within, shrinkage) * self.scale**2
         self._rows = self._matrix = None
         shrunk = self.scale * np.sqrt(1 - shrinkage)
+        self._passes = passes
+        self._inside = (shrunk * (spread.within > 0) / np.sqrt(spread.divisor))[:, None]
         if spread.options.diagonal:
             self._diagonal += spread.within * shrunk**2
-        elif spread.moments.kept is None:
-            self._matrix = spread.standardised(shrunk).T
-        else:
+        elif spread.moments.kept is not None:
             self._rows = spread.standardised_rows(shrunk)
+        elif passes is None:
+            self._matrix = spread.standardised(shrunk).T
 
     def within(self, features: Indices) -> Floats:
         """Return the regularised within-class part of R for some features."""
@@ -99,28 +110,34 @@ class Scoring:
         elif self._rows is not None:
             columns = self._rows[:, features]
             block = columns.T @ columns
+        elif self._passes is not None and len(features):
+            inside = self._inside[features]
+            block = self._passes.scatter_among(features) * inside * inside.T
         else:
             block = np.zeros((len(features), len(features)))
         return add_to_diagonal(block, self._diagonal[features])
 
-    def pull(self, point: Point) -> Floats:
+    def _pull(self, support: Indices, weights: Floats) -> Floats:
         """Return C − RB for every feature."""
-        _, support, weights = point
         pull = self.targets - self.targets @ (self.targets[support].T @ weights)
         pull[support] -= self._diagonal[support, None] * weights
         if self._matrix is not None:
             pull -= self._matrix[support].T @ weights
         elif self._rows is not None:
             pull -= self._rows.T @ (self._rows[:, support] @ weights)
+        elif self._passes is not None:
+            vectors = np.zeros_like(pull)
+            vectors[support] = weights * self._inside[support]
+            pull -= self._passes.scatter(vectors) * self._inside
         return pull
 
     def unexplained(self, point: Point) -> float:
         """Return the share of the class scores' variance that the regression leaves."""
-        both = (self.targets + self.pull(point))[point.support]
+        both = self.targets[point.support] + point.pull[point.support]
         return max(1 - float(np.vdot(point.weights, both)) / (self.targets.shape[1] - 1), 0.0)
 
     def start(self) -> Point:
-        return Point(self.largest_alpha, np.zeros(0, np.intp), self.targets[:0])
+        return Point(self.largest_alpha, np.zeros(0, np.intp), self.targets[:0], self.targets)
 
     def solve(self, alpha: float, point: Point, most: int) -> Point:
         """Return the solution at `alpha`, starting from `point`.
@@ -130,7 +147,7 @@ class Scoring:
         """
         is_solved = False
         while len(point.support) <= most + 16 + most // 4:
-            excess = row_lengths(self.pull(point)) - alpha
+            excess = row_lengths(point.pull) - alpha
             excess[point.support] = 0
             entering = np.flatnonzero(excess > 2 * _TOLERANCE * self.largest_alpha)
             if is_solved and not len(entering):
@@ -150,7 +167,8 @@ class Scoring:
         gram += targets @ targets.T
         weights = descend(gram, targets, alpha, start, _TOLERANCE * self.largest_alpha)
         used = weights.any(axis=1)
-        return Point(alpha, features[used], weights[used])
+        support, weights = features[used], weights[used]
+        return Point(alpha, support, weights, self._pull(support, weights))
 
     def path(self, lowest: float, most: int) -> Iterator[Point]:
         """Yield the solutions down to the penalty `lowest`, each the start of the next."""
@@ -159,24 +177,23 @@ class Scoring:
             yield (point := self.solve(max(point.alpha * _STEP, lowest), point, most))
 
 
+def unpenalised(spread: Spread, plain: LinearSolution) -> SparseSolution:
+    """Return plain LDA as the end of the path, where every feature is in play."""
+    size = spread.moments.n_features
+    strengths = row_lengths(plain.coefficients.T) * np.sqrt(spread.total)
+    support, path = np.arange(size), np.array([[0.0, size]])
+    return SparseSolution(**vars(plain), alpha=0.0, support=support, strengths=strengths, path=path)
+
+
 def solve_sparse(
-    moments: Moments,
-    options: Estimation,
+    spread: Spread,
+    shrinkage: Shrinkage,
     alpha: float | None = None,
     max_features: int | None = None,
-    fourth_moment: FourthMoment | None = None,
+    passes: Passes | None = None,
 ) -> SparseSolution:
-    """Return the discriminant along the penalised directions. With no penalty it is plain LDA."""
-    spread = Spread.of(moments, options)
-    if alpha == 0 or (max_features or 0) >= moments.n_features:
-        plain = solve_linear(moments, options, fourth_moment)
-        strengths = row_lengths(plain.coefficients.T) * np.sqrt(spread.total)
-        support, path = np.arange(moments.n_features), np.array([[0.0, moments.n_features]])
-        return SparseSolution(
-            **vars(plain), alpha=0.0, support=support, strengths=strengths, path=path
-        )
-    shrinkage = choose_shrinkage(spread, fourth_moment)
-    scoring = Scoring(spread, shrinkage.amount)
+    """Return the discriminant along the penalised directions."""
+    scoring = Scoring(spread, shrinkage.amount, passes)
     if alpha is not None:
         point = _at_alpha(scoring, alpha)
     elif max_features is not None:
@@ -186,7 +203,7 @@ def solve_sparse(
     linear = _discriminant(spread, scoring, point)
     leaks = np.intersect1d(linear.findings.leaks, point.support)
     linear = replace(linear, shrinkage=shrinkage, findings=replace(linear.findings, leaks=leaks))
-    strengths = np.zeros(moments.n_features)
+    strengths = np.zeros(spread.moments.n_features)
     strengths[point.support] = row_lengths(point.weights)
     path = np.array(sorted(scoring.sizes.items(), reverse=True)).reshape(-1, 2)
     return SparseSolution(

@@ -1,4 +1,4 @@
-"""Plain LDA on very many sparse columns."""
+"""LDA and SparseLDA on very many sparse columns."""
 
 import tracemalloc
 
@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
+from sklearn.base import clone
 
 import streamlda as sl
 from streamlda.solve.iterative import conjugate_gradients
@@ -94,11 +95,12 @@ def test_held_out_rows_find_the_small_shrinkage_that_a_close_correlation_needs()
     assert model.score(rows[5000:], labels[5000:]) > 0.95
 
 
+@pytest.mark.parametrize("model", [sl.LDA(), sl.SparseLDA(max_features=40, shrinkage=0.5)], ids=str)
 @pytest.mark.parametrize(("n", "words"), [(20_000, 30_000), (500, 100_000)])
-def test_neither_the_rows_nor_the_covariance_are_made_dense(n, words):
+def test_neither_the_rows_nor_the_covariance_are_made_dense(model, n, words):
     rows, labels = documents(n + 500, words)
     tracemalloc.start()
-    model = sl.LDA(n_jobs=1).fit(rows[:n], labels[:n])
+    model = clone(model).set_params(n_jobs=1).fit(rows[:n], labels[:n])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 120e6
@@ -137,3 +139,38 @@ def test_a_solve_that_does_not_converge_is_an_error(monkeypatch):
     monkeypatch.setattr("streamlda.solve.iterative.MOST_PASSES", 2)
     with pytest.raises(sl.InputError, match="more shrinkage"):
         sl.LDA(shrinkage=0.01).fit(X, y)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_features": 25, "shrinkage": 0.3},
+        {"alpha": 0.2, "shrinkage": 0, "ddof": 1},
+        {"ridge": 0.01, "class_weight": {0: 4}},
+        {"alpha": 0, "shrinkage": 0.3},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Likely leak")
+def test_sparse_lda_by_passes_equals_the_dense_solve(options):
+    far = 1e4 + y + np.random.default_rng(2).normal(size=300)
+    rows = sparse.hstack([X, far[:, None]], "csr")
+    weights = np.random.default_rng(1).integers(4, size=300)
+    found, expected = (sl.SparseLDA(**options).fit(R, y, weights) for R in (rows, rows.toarray()))
+    assert (found.stats_.keeps, expected.stats_.moments.kept is None) == ("diagonal", False)
+    assert found.selected_features_ == expected.selected_features_
+    assert_allclose(found.predict_proba(rows), expected.predict_proba(rows), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [sl.LDA, sl.SparseLDA])
+def test_a_change_that_needs_the_rows_is_refused(kind):
+    model = kind(shrinkage=0.9).fit(X, y)
+    with pytest.raises(sl.InputError, match="Call fit again on all the rows"):
+        model.set_params(ddof=1).predict(X)
+
+
+def test_what_needs_the_covariance_says_why_it_is_missing():
+    model = sl.LDA(shrinkage=0.9).fit(X, y)
+    for use in (lambda: model.covariance_, lambda: model.mahalanobis(X)):
+        with pytest.raises(sl.InputError, match="many sparse columns"):
+            use()
