@@ -24,20 +24,23 @@ def dense(rows: Any) -> Floats:
     return rows.toarray() if sparse.issparse(rows) else rows
 
 
-def cluster_centres(rows: Any, weights: Floats, count: int, seed: int) -> Floats:
+def cluster_centres(rows: Any, weights: Floats, count: int, seed: int, ranks: Indices) -> Floats:
     """Return up to `count` centres by Lloyd's method. The order of the rows does not matter.
 
-    Dense rows should be centred, as their distances are compared in float32.
+    Nor does that of the columns, if each keeps its entry of `ranks`, a permutation. Dense rows
+    should be centred, as their distances are compared in float32.
     """
     generator = np.random.default_rng(seed)
-    rows, weights = _distinct(rows, weights, generator)
+    rows, weights = _distinct(rows, weights, generator.normal(size=(len(ranks), 2))[ranks])
     n_rows = len(weights)
     count = min(count, max(n_rows // 2, min(n_rows, _FEW)))
     # An exponential race draws rows in proportion to their weight, with no repeats.
     centres = dense(rows[np.argsort(generator.exponential(size=n_rows) / weights)[:count]])
-    quick = rows if sparse.issparse(rows) else rows.astype(np.float32)
+    # A power of two brings the squares into float32's range, and rounds nothing.
+    unit = 2.0 ** -np.frexp(max(rows.max(), -rows.min()))[1]
+    quick = rows * unit if sparse.issparse(rows) else (rows * unit).astype(np.float32)
     for _ in range(_ROUNDS):
-        owners = np.unique(_nearest(quick, centres), return_inverse=True)[1]
+        owners = np.unique(_nearest(quick, centres * unit), return_inverse=True)[1]
         shares = weights / np.bincount(owners, weights)[owners]
         centres = dense(sparse.csr_array((shares, (owners, np.arange(n_rows)))) @ rows)
     alone = np.flatnonzero(np.bincount(owners)[owners] == 1)
@@ -48,10 +51,11 @@ def cluster_centres(rows: Any, weights: Floats, count: int, seed: int) -> Floats
     return centres
 
 
-def _distinct(rows: Any, weights: Floats, generator: np.random.Generator) -> tuple[Any, Floats]:
+def _distinct(rows: Any, weights: Floats, probes: Floats) -> tuple[Any, Floats]:
     """Return each distinct row once, with its total weight, in an order set by the values alone."""
-    keys = rows @ generator.normal(size=(rows.shape[1], 2))
-    keys = (keys - keys.min(axis=0) + np.ptp(keys, axis=0)).astype(np.float32)
+    keys = rows @ probes
+    spans = np.ptp(keys, axis=0)
+    keys = ((keys - keys.min(axis=0)) / np.where(spans > 0, spans, 1) + 1).astype(np.float32)
     _, first, copies = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     return rows[first], np.bincount(copies.ravel(), weights).astype(float)
 

@@ -120,7 +120,10 @@ def kernel_basis(
         centres = dense(points)
     else:
         weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-        centres = cluster_centres(points, weights, count, seed)
+        # A table's columns come in the order of whichever file was read first.
+        layout = encoding.layout
+        ranks = np.argsort(np.argsort(layout.names)) if layout.named else np.arange(len(centre))
+        centres = cluster_centres(points, weights, count, seed, ranks)
     # Only the polynomial kernel depends on where zero is.
     origin = centre if kernel.standardise or kernel.name == "rbf" else np.zeros_like(centre)
     centres += (shift - origin) * scale

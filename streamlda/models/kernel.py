@@ -23,6 +23,7 @@ from streamlda.features.options import Features, as_features
 from streamlda.models import notes
 from streamlda.models.cell import fitted
 from streamlda.models.mapped import MappedDiscriminant
+from streamlda.solve.decisions import class_factors
 from streamlda.solve.linear import LinearSolution, solve_linear
 from streamlda.solve.options import Estimation, bad_option, check_choice, is_count, is_number
 from streamlda.solve.shrinkage import choose_shrinkage
@@ -79,7 +80,12 @@ class KernelLDA(MappedDiscriminant):
     """
 
     _SHAPING: ClassVar = ("kernel", "gamma", "degree", "coef0", "standardise", "n_basis")
-    _FIXED_BY_FIT: ClassVar = (*MappedDiscriminant._FIXED_BY_FIT, *_SHAPING, "random_state")
+    _FIXED_BY_FIT: ClassVar = (
+        *MappedDiscriminant._FIXED_BY_FIT,
+        *_SHAPING,
+        "random_state",
+        "class_weight",
+    )
     _PARTS: ClassVar = (*MappedDiscriminant._PARTS, Kernel, KernelBasis)
 
     def __init__(
@@ -204,7 +210,7 @@ class KernelLDA(MappedDiscriminant):
         return Estimation(shrinkage, "identity", self.ridge, self.ddof)
 
     def _find_basis(self, source: Source, execution: Execution) -> KernelBasis:
-        return self._basis_of(*self._sample(source, self.n_basis, execution))
+        return self._basis_of(*self._sample(source, self.n_basis, execution, self.class_weight))
 
     def _given_basis(self, execution: Execution) -> KernelBasis:
         if isinstance(self.basis, KernelBasis):
@@ -228,7 +234,7 @@ class KernelLDA(MappedDiscriminant):
                 f"KernelLDA has no basis yet, and one chunk may not cover the data. {advice} If "
                 "the chunks are shuffled, pass classes= and the first one gives the basis."
             )
-        rows, stats = self._sample(source, self.n_basis, execution)
+        rows, stats = self._sample(source, self.n_basis, execution, self.class_weight)
         declared = np.unique(classes)
         if len(absent := declared[locate(declared, stats.classes) < 0]):
             raise InputError(
@@ -241,7 +247,9 @@ class KernelLDA(MappedDiscriminant):
             )
         return self._basis_of(rows, stats)
 
-    def _sample(self, source: Source, size: int, execution: Execution) -> tuple[Batch, ClassStats]:
+    def _sample(
+        self, source: Source, size: int, execution: Execution, class_weight: Any = None
+    ) -> tuple[Batch, ClassStats]:
         """Return rows from all over the source for `size` centres, and their statistics."""
         features = with_clip_limits(as_features(self.features), source, execution)
         use = Use(features, learning=True)
@@ -250,6 +258,13 @@ class KernelLDA(MappedDiscriminant):
         require_memory(execution, self.keeps(), 2, size, None)
         _require_room(execution, source.prepared(use).n_features, size, count, source.is_sparse)
         rows = covering_sample(source, count, use, execution, int(self.random_state or 0))
+        assert rows.y is not None
+        if class_weight is not None:
+            # The sample favours rare classes and may miss some, so the totals come from every row.
+            whole = collect(source, "diagonal", features, execution)
+            factors = class_factors(class_weight, whole.classes, whole.moments.weights)
+            weights = factors[rows.y.positions_in(whole.classes)]
+            rows = replace(rows, weights=weights * (1 if rows.weights is None else rows.weights))
         assert rows.y is not None
         drawn = as_source(rows.X, rows.y.decoded(), rows.weights)
         stats = collect(drawn, "diagonal", features, Execution(1, execution.memory))

@@ -17,7 +17,7 @@ from streamlda.engine.passes import use_of
 from streamlda.errors import InputError
 from streamlda.features.basis import Basis
 from streamlda.features.blocks import Block
-from streamlda.features.options import Features
+from streamlda.features.options import Features, as_features
 from streamlda.models.cell import Cell
 from streamlda.models.learning import Learner
 from streamlda.models.linear import LinearDiscriminant
@@ -135,8 +135,8 @@ class MappedDiscriminant(LinearDiscriminant):
                 f"basis must be the basis_ of a fitted {type(self).__name__}, "
                 f"not a {type(self.basis).__name__}."
             )
-        features, known = self.features, self.basis.features
-        if features not in (None, Features(), known) and not features.needs_sample:
+        features, known = as_features(self.features), self.basis.features
+        if features not in (Features(), known) and not features.needs_sample:
             raise InputError(
                 f"The basis was made with {known}, not {features}. Leave features out, as the "
                 "basis brings its own."

@@ -165,3 +165,28 @@ def test_beats_lda_on_fashion_mnist():
         for model in (sl.KernelLDA(n_basis=512), sl.LDA())
     )
     assert kernel > linear + 0.03
+
+
+@pytest.mark.parametrize("n", [300, 9000])
+def test_class_weights_give_the_model_of_the_matching_sample_weights(n):
+    rows, labels = blobs(n, 4, 2)
+    labels[:9] = 2
+    weights = n / 3 / np.bincount(labels)[labels]
+    found = sl.KernelLDA(n_basis=20, class_weight="balanced").fit(rows, labels)
+    expected = sl.KernelLDA(n_basis=20).fit(rows, labels, weights)
+    assert_allclose(found.predict_proba(rows), expected.predict_proba(rows), atol=1e-8)
+
+
+def test_the_order_of_a_tables_columns_does_not_change_the_basis():
+    rows, labels = blobs(300, 4, 3)
+    frame = pd.DataFrame(rows, columns=list("pqrs")).assign(c=np.where(rows[:, 0] > 0, "a", "b"))
+    found, expected = (
+        sl.KernelLDA(n_basis=20).fit(frame[list(order)], labels) for order in ("rcspq", "pqrsc")
+    )
+    assert_allclose(found.predict_proba(frame), expected.predict_proba(frame), atol=1e-8)
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1e60])
+def test_unstandardised_columns_may_be_beyond_the_range_of_float32(unit):
+    found, expected = (sl.KernelLDA(n_basis=20, standardise=False).fit(R, y) for R in (X * unit, X))
+    assert_allclose(found.predict_proba(X * unit), expected.predict_proba(X), atol=1e-8)
