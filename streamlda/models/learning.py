@@ -3,6 +3,7 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
@@ -247,8 +248,8 @@ class Learner(BaseEstimator, ABC):
         if self._cell.learnt.get("rows_left_out"):
             raise InputError(
                 "This model has more features than rows, so its rows are its statistics, and it "
-                "was saved without them. It can predict, but not learn more or be solved again. "
-                "Fit it again, and save it with keep_rows=True."
+                "was saved without them. It can predict, but not learn more, be solved again or "
+                "give covariance_. Fit it again, and save it with keep_rows=True."
             )
         if DETAIL.index(stats.keeps) < DETAIL.index(self.keeps()):
             weighted = " with class_weight" if self.class_weight is not None else ""
@@ -275,7 +276,11 @@ class Learner(BaseEstimator, ABC):
         stats = self._cell.stats
         if self.class_weight is None:
             return np.ones(len(stats.classes))
-        return class_factors(self.class_weight, stats.classes, stats.moments.weights)
+        given = self.class_weight
+        if isinstance(given, Mapping):
+            waiting = self._empty_classes().tolist()
+            given = {label: factor for label, factor in given.items() if label not in waiting}
+        return class_factors(given, stats.classes, stats.moments.weights)
 
     @fitted
     def _statistics(self) -> Statistics:
@@ -338,7 +343,7 @@ def _declaring(learnt: dict[str, Any], classes: Any) -> dict[str, Any]:
 
 
 def _same(a: Any, b: Any) -> bool:
-    """Whether two parameter values are surely equal. A list or dict may have been edited."""
+    """Whether two parameter values are surely equal. A dict may have been edited."""
     if a is b:
         return not isinstance(a, dict)
     return type(a) is type(b) and not isinstance(a, np.ndarray | dict) and (a == b) is True

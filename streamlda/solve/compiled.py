@@ -14,7 +14,7 @@ def whitened_lengths(maps: Floats, rows: Floats) -> Floats:
     """
     panels = -(-len(rows) // PANEL)
     lengths = np.empty((len(maps), panels * PANEL))
-    columns = aligned_zeros(min(panels, 16), rows.shape[1] + 1, PANEL)
+    columns = aligned_zeros(min(max(panels, 1), 16), rows.shape[1] + 1, PANEL)
     _add_up_squares(maps, np.ascontiguousarray(rows), columns, lengths)
     return lengths[:, : len(rows)]
 

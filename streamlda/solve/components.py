@@ -20,7 +20,7 @@ def principal_axes(spread: Spread, scale: Floats, wanted: float | None = None) -
     n_features = spread.moments.n_features
     count = int(wanted) if isinstance(wanted, Integral) else None
     if count is not None and count > n_features:
-        raise InputError(f"n_pca is {count:,}, but there are only {n_features:,} features.")
+        raise InputError(f"n_pca is {count:,}, but there are only {n_features:,} feature(s).")
     rows = None if spread.moments.kept is None else spread.total_rows(scale)
     matrix = spread.total_covariance(scale) if rows is None else (rows @ rows.T).T
     size = len(matrix)

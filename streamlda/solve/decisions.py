@@ -71,6 +71,9 @@ def cost_matrix(costs: Any, classes: NDArray) -> Floats | None:
         return None
     matrix = _numbers("costs", costs, _COSTS, ndim=2)
     _check_length("costs", len(matrix), classes)
+    if hasattr(costs, "columns") and hasattr(costs, "index"):
+        _check_order(costs.index, classes)
+        _check_order(costs.columns, classes)
     return matrix
 
 
@@ -126,6 +129,16 @@ def _by_class(name: str, given: Mapping, classes: NDArray) -> Floats:
     if unknown and np.isnan(values).any():
         raise unknown_name("class", unknown[0], labels, where=name)
     return values
+
+
+def _check_order(labels: Any, classes: NDArray) -> None:
+    """Refuse a frame that names the classes in another order, as a saved model drops its names."""
+    given, known = ([label_text(label) for label in side.tolist()] for side in (labels, classes))
+    if given != known and sorted(given) == sorted(known):
+        raise InputError(
+            f"costs lists the classes as {listing(labels)}, but their order is {listing(classes)}. "
+            "Sort its rows and columns: costs.sort_index().sort_index(axis=1)."
+        )
 
 
 def _check_length(name: str, length: int, classes: NDArray) -> None:

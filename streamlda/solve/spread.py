@@ -13,6 +13,8 @@ EPSILON = float(np.finfo(float).eps)
 
 # A within-class deviation this small, beside the total one, is the rounding of the values.
 _ROUNDING = (1024 * EPSILON) ** 2
+# A smaller variance counts as none, as the reciprocal of a part of it would overflow.
+_LEAST_VARIANCE = 1e-282
 
 
 def tolerance(n_features: int) -> float:
@@ -67,7 +69,8 @@ class Spread:
                 f"The variance of feature {np.argmin(np.isfinite(total))} is too large for "
                 "float64. Rescale that column."
             )
-        within[within <= _ROUNDING * total] = 0
+        total[total < _LEAST_VARIANCE] = 0
+        within[(within <= _ROUNDING * total) | (total == 0)] = 0
         n_rows = int(moments.rows.sum())
         return cls(moments, options, n_rows, divisor, centre, centred_means, between, within, total)
 

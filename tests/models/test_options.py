@@ -155,3 +155,30 @@ def test_a_bad_option_is_named(model):
     name = repr(model)[4:].partition("=")[0]
     with pytest.raises(sl.InputError, match=name):
         model.fit(X, y)
+
+
+def test_a_frame_of_costs_in_another_order_is_refused():
+    rows, codes = blobs(90, 3, 3)
+    labels = np.array(list("abc"))[codes]
+    costs = pd.DataFrame([[0, 50, 50], [1, 0, 1], [1, 1, 0]], list("cab"), list("cab"))
+    with pytest.raises(sl.InputError, match="Sort its rows and columns"):
+        sl.LDA(costs=costs).fit(rows, labels)
+    model = sl.LDA(costs=costs.sort_index().sort_index(axis=1)).fit(rows, labels)
+    assert model.predictor().costs[2].tolist() == [50, 50, 0]
+
+
+def test_a_declared_class_may_have_a_weight_before_it_has_rows():
+    rows, codes = blobs(90, 3, 2)
+    model = sl.LDA(class_weight={2: 5, 1: 3}).partial_fit(rows, codes, classes=[0, 1, 2])
+    with pytest.warns(sl.StreamLDAWarning, match="no rows"):
+        model.predictor()
+    assert_allclose(model.priors_, [0.25, 0.75])
+
+
+@pytest.mark.parametrize("kind", [sl.LDA, sl.QDA])
+def test_a_column_whose_variance_underflows_is_dropped(kind):
+    rows, codes = blobs(90, 3, 2)
+    model = kind().fit(rows * [1, 1, 1e-155], codes)
+    assert model.dropped_features_ == ["x2"]
+    expected = kind().fit(rows[:, :2], codes).predict_proba(rows[:, :2])
+    assert_allclose(model.predict_proba(rows * [1, 1, 1e-155]), expected, atol=1e-12)

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from sklearn.decomposition import PCA
 
 from streamlda.errors import InputError
+from streamlda.solve.metrics import FullMetric
 from streamlda.solve.options import Estimation
 from streamlda.solve.quadratic import class_covariances, solve_quadratic
 from tests.solve.naive import class_means, distances, moments_of, pooled, shrunk
@@ -116,3 +117,13 @@ def test_condition_numbers_are_those_of_the_class_correlations():
     expected = [np.linalg.cond(np.corrcoef(X[y == k].T)) for k in range(3)]
     assert_allclose(solution.metric.condition_numbers(), expected, rtol=1e-5)
     assert solution.unstable.tolist() == [2]
+
+
+@pytest.mark.parametrize("d", [1, 3, 4, 5, 7, 8, 9, 16, 17, 65])
+def test_the_compiled_distances_hold_at_every_edge_of_a_tile(d):
+    rng = np.random.default_rng(d)
+    means, inverses = rng.normal(size=(3, d)), np.tril(rng.normal(size=(3, d, d)))
+    for n in (0, 1, 11, 12, 13, 23, 24, 25, 383, 384, 385, 800):
+        rows = rng.normal(size=(n, d))
+        expected = (np.einsum("kij,nkj->nki", inverses, rows[:, None] - means) ** 2).sum(axis=2)
+        assert_allclose(FullMetric(means, inverses).distances(rows), expected, rtol=1e-10)

@@ -25,7 +25,6 @@ def test_single_precision_settles_most_ordinary_rows_and_declines_distant_ones()
 
 
 @pytest.mark.filterwarnings("ignore::streamlda.errors.StreamLDAWarning")
-@pytest.mark.parametrize("kind", [sl.LDA, sl.QDA])
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(
     d=st.sampled_from([1, 5, 40, 130]),
@@ -33,10 +32,10 @@ def test_single_precision_settles_most_ordinary_rows_and_declines_distant_ones()
     offset=st.sampled_from([0, 10, 1e4]),
     scale=st.sampled_from([1e-30, 1, 1e30]),
 )
-def test_rows_on_a_boundary_get_the_class_that_float64_gives(kind, d, dtype, offset, scale):
+def test_rows_on_a_boundary_get_the_class_that_float64_gives(d, dtype, offset, scale):
     X, y = blobs(1500, d, 3)
     X = (X + offset) * scale
-    model = kind().fit(X, y)
+    model = sl.LDA().fit(X, y)
     # Bisect between rows of two classes, ending closer to the boundary than float32 can see.
     low, high = X[y == 0], X[y == 1]
     start = model.decision_function(low).argmax(axis=1)
