@@ -142,7 +142,7 @@ def parse(words: Sequence[str]) -> Namespace:
     return arguments
 
 
-def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="streamlda", description=streamlda.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"streamlda {streamlda.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
