@@ -151,8 +151,8 @@ def _converted(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
     except pa.ArrowException:
         pass
     raise InputError(
-        f"Output column {quoted(field.name)} changes from {printable(field.type)} to "
-        f"{printable(column.type)} part of the way through. Give it one type, or write CSV."
+        f"Output column {quoted(field.name)} is stored as {printable(field.type)}, which cannot "
+        f"hold all its {printable(column.type)} values. Give it one type, or write CSV."
     )
 
 
@@ -181,6 +181,10 @@ def _write_zarr(tables: Iterable[pa.Table], folder: str) -> int:
     rows = 0
     for group in _groups(tables):
         for name, column in zip(group.column_names, group.columns, strict=True):
+            as_floats = arrays[name].dtype.kind == "f" if name in arrays else column.null_count
+            if as_floats and pa.types.is_integer(column.type):
+                # Only a float can be NaN.
+                column = _converted(column, pa.field(name, pa.float64()))
             values = _zarr_values(name, column)
             if name not in arrays:
                 arrays[name] = store.create_array(

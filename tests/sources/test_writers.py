@@ -97,6 +97,11 @@ def test_rows_are_not_held_once_written(tmp_path, monkeypatch):
     assert max(held) - held[0] < 2 << 20
 
 
+def test_zarr_holds_whole_numbers_with_gaps_as_floats(tmp_path):
+    write_tables([pa.table({"x": [7, None]})], tmp_path / "out.zarr")
+    np.testing.assert_array_equal(read_back(tmp_path / "out.zarr")["x"], [7, np.nan])
+
+
 def test_later_tables_may_differ_in_type_where_nothing_is_lost(tmp_path):
     narrow = pa.DictionaryArray.from_arrays(pa.array([0], pa.int8()), ["a"])
     many = [str(n) for n in range(300)]
@@ -108,13 +113,14 @@ def test_later_tables_may_differ_in_type_where_nothing_is_lost(tmp_path):
 @pytest.mark.parametrize(
     ("name", "tables", "message"),
     [
-        ("o.pq", [pa.table({"x": [2**60 + 1]}), pa.table({"x": [0.5]})], '"x" changes from'),
-        ("o.pq", [pa.table({"x": np.arange(1 << 20)}), pa.table({"x": [0.5]})], "from int64"),
-        ("o.pq", [pa.table({"x": np.ones(1, "f4")}), pa.table({"x": [0.1]})], "changes from"),
+        ("o.pq", [pa.table({"x": [2**60 + 1]}), pa.table({"x": [0.5]})], '"x" is stored as'),
+        ("o.pq", [pa.table({"x": np.arange(1 << 20)}), pa.table({"x": [0.5]})], "as int64"),
+        ("o.pq", [pa.table({"x": np.ones(1, "f4")}), pa.table({"x": [0.1]})], "cannot hold"),
         ("o.csv", [pa.table({"x": [1]}), pa.table({"y": [1]})], "changed from x to y"),
         ("o.csv", [pa.table([[1], [2]], names=["x", "x"])], "two columns named x"),
         ("o.csv", [pa.table({"x": [[1]]})], "which CSV cannot"),
-        ("o.zarr", [pa.table({"x": [1, None]})], "missing values, which Zarr cannot"),
+        ("o.zarr", [pa.table({"x": [2**60 + 1, None]})], "cannot hold all its int64"),
+        ("o.zarr", [pa.table({"x": [True, None]})], "missing values, which Zarr cannot"),
     ],
 )
 def test_what_a_format_would_lose_is_refused(tmp_path, name, tables, message):
