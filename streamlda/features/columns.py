@@ -83,7 +83,7 @@ def stored_values(column: pa.Array, dtype: np.dtype) -> NDArray:
 
 
 def null_rows(column: pa.Array) -> Indices:
-    from streamlda.stats.compiled import zero_bits
+    from streamlda.stats.scans import zero_bits
 
     valid = np.frombuffer(column.buffers()[0], np.uint8)
     valid.flags.writeable = False

@@ -1,9 +1,11 @@
 """Hashes that are the same on every machine and in every release."""
 
+import re
 import zlib
 from collections.abc import Iterable
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamlda.stats.moments import Floats
@@ -30,3 +32,16 @@ def uniform(values: NDArray, seed: int = 0) -> Floats:
 def text_keys(texts: Iterable[str | None]) -> NDArray[np.int64]:
     keys = (zlib.crc32((text or "").encode()) for text in texts)
     return np.fromiter(keys, np.int64)
+
+
+def row_salt(cells: Iterable[pa.Scalar]) -> int:
+    """Return one number for a row's values, whether they are typed or written as text."""
+    words = []
+    for cell in cells:
+        text = str(cell).strip().casefold()
+        try:
+            words.append(f"{float(text):.6g}")
+        except ValueError:
+            # A time is known by its digits, down to the second.
+            words.append(re.sub(r"\D", "", text)[:14] or text)
+    return zlib.crc32(repr(sorted(w for w in words if w not in ("", "none", "nan", "na"))).encode())

@@ -11,7 +11,7 @@ import numpy as np
 from streamlda.errors import InputError, quoted
 from streamlda.features.names import match_names, require_names
 
-DEFAULT_BUCKETS = 256
+DEFAULT_BUCKETS, MOST_BUCKETS = 256, 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -49,7 +49,7 @@ class Features:
         tidy = {
             "categorical": _names(self.categorical),
             "log": _names(self.log),
-            "hashed": {str(c): _count("hashed", n, 2) for c, n in hashed.items()} or None,
+            "hashed": {str(c): _buckets(n) for c, n in hashed.items()} or None,
             "clip": _clip(self.clip),
             "max_categories": _count("max_categories", self.max_categories, 1),
         }
@@ -126,6 +126,12 @@ def as_features(features: object) -> Features:
 def _names(names: str | Iterable[object] | None) -> tuple[str, ...]:
     names = [names] if isinstance(names, str) else () if names is None else names
     return tuple(sorted(set(map(str, names))))
+
+
+def _buckets(count: Any) -> int:
+    if _count("hashed", count, 2) > MOST_BUCKETS:
+        raise InputError(f"hashed takes at most {MOST_BUCKETS:,} buckets, not {count:,}.")
+    return int(count)
 
 
 def _count(option: str, value: Any, least: int) -> int:

@@ -42,6 +42,15 @@ def _length(values: Any) -> int:
     return int(values.shape[0] if hasattr(values, "shape") else len(values))
 
 
+def canonical_rows(X: Any) -> Any:
+    """Return a sparse matrix as CSR with no entry repeated, leaving the caller's as it is."""
+    X = sparse.csr_array(X)
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
 def numeric_block(X: Any) -> Any:
     """Return a block of an array in a type that the kernels take."""
     if sparse.issparse(X):

@@ -10,7 +10,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from streamlda.errors import InputError
-from streamlda.sources.arrays import ArrayPartition, ArraySource, check_lengths
+from streamlda.sources.arrays import ArrayPartition, ArraySource, canonical_rows, check_lengths
 from streamlda.sources.frames import batch_rows, is_instance
 from streamlda.sources.source import Opaque, Partition, computed
 from streamlda.sources.tables import Plan
@@ -123,7 +123,7 @@ def _partition_at(
 ) -> ArrayPartition:
     columns = iter(blocks[1:])
     y, weights, groups = (next(columns)[:, 0] if given else None for given in present)
-    X = blocks[0].tocsr() if sparse.issparse(blocks[0]) else np.asarray(blocks[0])
+    X = canonical_rows(blocks[0]) if sparse.issparse(blocks[0]) else np.asarray(blocks[0])
     start, stop = starts[at], starts[at + 1]
     return ArrayPartition(
         (X, y, weights, groups), "X", start, stop, step, (stop - start) * row_bytes

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from streamlda.errors import InputError, printable
 from streamlda.features.options import Features
-from streamlda.sources.arrays import ArraySource, check_lengths
+from streamlda.sources.arrays import ArraySource, canonical_rows, check_lengths
 from streamlda.sources.dask_arrays import DaskArraySource, is_dask_array
 from streamlda.sources.frames import (
     DaskTable,
@@ -285,11 +285,7 @@ def _matrix(X: Any) -> Any:
     if sparse.issparse(X) and X.ndim == 2:
         if X.dtype.kind == "c":
             raise InputError("X: Complex data not supported.")
-        X = sparse.csr_array(X)
-        if not X.has_canonical_format:
-            X = X.copy()
-            X.sum_duplicates()
-        return X
+        return canonical_rows(X)
     stored = _stored(X)
     return _unmasked(X, "X") if stored is None else stored
 

@@ -190,7 +190,7 @@ class MappedSource(Source):
         return replace(self, inner=self.inner.prepared(self.use or use))
 
     def _narrowed(self, plan: Plan) -> Plan:
-        plan = replace(plan, hashes=True) if isinstance(self.change, Holdout) else plan
+        plan = replace(plan, hashes=True, splits=True) if isinstance(self.change, Holdout) else plan
         return plan if self.width is None else plan.widened(self.inner.n_features, self.width)
 
     def partitions(self, plan: Plan) -> Iterator[Partition]:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from streamlda.errors import InputError, listing, quoted
 from streamlda.features.batch import Batch
 from streamlda.features.columns import whole
+from streamlda.features.hashing import row_salt
 from streamlda.features.names import match_names
 from streamlda.features.receipt import Receipt
 from streamlda.features.targets import check_weights, code_labels, missing_labels
@@ -75,13 +76,15 @@ class Input:
         return pa.schema([*schema, *added], schema.metadata)
 
     def salt(self) -> int:
-        """Return a number that depends on the first rows' content and on nothing else."""
-        names = self.table.schema().names[:16]
+        """Return a number that depends on the first row's values, whatever their format."""
+        table = self.table.from_start() if hasattr(self.table, "from_start") else self.table
+        if not table.rereadable:
+            return 0
+        names = table.schema().names[:16]
         request = Request(dict.fromkeys(names, pa.string()), Plan(1 << 14, one_batch=True))
-        chunks = (chunk for part in self.table.parts(request) for chunk in part.chunks())
-        first = next((chunk.table.slice(0, 1) for chunk in chunks if len(chunk.table)), None)
-        keys = [key.as_py() for key in self.keys.values()]
-        return zlib.crc32(repr([first and first.to_pylist(), keys]).encode())
+        chunks = (chunk for part in table.parts(request) for chunk in part.chunks())
+        first = next((chunk.table.columns for chunk in chunks if len(chunk.table)), [])
+        return row_salt([*(column[0] for column in first), *self.keys.values()])
 
 
 @dataclass(frozen=True)
@@ -295,11 +298,10 @@ class TableSource(Source):
 
     def _pieces(self, plan: Plan) -> Iterator[Piece]:
         members = self.inputs.members
+        salted = plan.splits or (plan.hashes and len(members) > 1)
         for member in members:
             request, keys = self._request(member, plan)
-            salt = (
-                member.salt() if plan.hashes and len(members) > 1 and not self.choices.group else 0
-            )
+            salt = member.salt() if salted and not self.choices.group else 0
             notes = self._notes(member)
             for part in member.table.parts(request):
                 yield Piece(part, keys, member.typed, salt, member.key_text, notes)

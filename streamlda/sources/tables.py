@@ -61,6 +61,7 @@ class Plan:
     one_batch : each partition's results are held whole, so keep it to about one batch.
     views : the work on a batch of an array in memory copies little, so it may be longer.
     hashes : the pass calls `Batch.hashes`, so rows of different files must be told apart.
+    splits : a holdout takes those hashes, so a file's must be the same alone and among others.
     receipts : each file is followed by a batch of no rows and no labels that holds its receipt.
     """
 
@@ -71,6 +72,7 @@ class Plan:
     one_batch: bool = False
     views: bool = False
     hashes: bool = False
+    splits: bool = False
     receipts: bool = False
 
     @property

@@ -67,7 +67,7 @@ def _readable(array: NDArray) -> NDArray:
 
 def codes_in_use(codes: Indices, size: int) -> NDArray[np.bool_]:
     """Return which of the codes 0 to `size` − 1 occur."""
-    from streamlda.stats.compiled import mark_used
+    from streamlda.stats.scans import mark_used
 
     used = np.zeros(size, bool)
     mark_used(_signed(codes), used)
@@ -76,7 +76,7 @@ def codes_in_use(codes: Indices, size: int) -> NDArray[np.bool_]:
 
 def recoded(codes: Indices, table: Indices) -> NDArray[np.uint32]:
     """Return `table[codes]`, which NumPy would do through a copy of the codes as int64."""
-    from streamlda.stats.compiled import look_up
+    from streamlda.stats.scans import look_up
 
     out = np.empty(len(codes), np.uint32)
     look_up(_signed(codes), table.astype(np.uint32), out)

@@ -27,7 +27,6 @@ from streamlda.stats.lanes import (
     repeated,
     store,
     tile,
-    trailing_zeros,
 )
 from streamlda.stats.moments import Floats
 from streamlda.stats.sums import DenseSums, Rows, ThinRows, ThinSums
@@ -246,10 +245,8 @@ def _add_levels(
         if not len(sums.gram):
             continue
         for panel in range(len(block)):
-            own, values = (
-                address(sums.cross, (matrices[r], panel, 0, 0)),
-                _panel_row(block, panel, r, roots[r]),
-            )
+            own = address(sums.cross, (matrices[r], panel, 0, 0))
+            values = _panel_row(block, panel, r, roots[r])
             for c in range(len(levels)):
                 _add_panel_row(own + 8 * PANEL * levels[c, r], values)
 
@@ -280,11 +277,8 @@ def _add_one(at: int, value: float) -> None:
 def _add_entries(
     thin: ThinRows, picked: NDArray, block: Floats, notes: _Notes, sums: ThinSums
 ) -> None:
-    (levels, classes, matrices, weights, roots), indices, entries = (
-        notes,
-        thin.indices,
-        thin.entries,
-    )
+    levels, classes, matrices, weights, roots = notes
+    indices, entries = thin.indices, thin.entries
     for r in range(len(picked)):
         k, g, stop = classes[r], matrices[r], thin.edges[picked[r] + np.uint64(1)]
         for e in range(thin.edges[picked[r]], stop):
@@ -322,36 +316,3 @@ def mirror_less(upper: Floats, out: Floats) -> None:
         for j in range(top, len(out)):
             for i in range(top, min(top + 16, j + 1)):
                 out[i, j] = out[j, i] = upper[i, j] - out[i, j]
-
-
-@compiled
-def mark_used(codes: NDArray, used: NDArray) -> None:
-    for code in codes:
-        if not 0 <= code < len(used):
-            raise IndexError("A code is outside its dictionary.")
-        used[np.uint64(code)] = True
-
-
-@compiled
-def look_up(codes: NDArray, table: NDArray, out: NDArray) -> None:
-    for r in range(len(codes)):
-        out[r] = table[np.uint64(codes[r])]
-
-
-@compiled
-def zero_bits(bits: NDArray, first: int, count: int) -> NDArray:
-    """Return which of the `count` bits from `first` are 0, counting from each byte's lowest."""
-    found, n_found, start, stop = np.empty(count, np.int64), 0, address(bits, (0,)), first + count
-    at = first // 8 * 8
-    while at < stop:
-        step, word = 8, ~np.int64(bits[at // 8]) & 255
-        if at + 64 <= stop:
-            step, word = 64, ~read(start + at // 8, np.int64)
-        while word:
-            bit = at + trailing_zeros(word)
-            if first <= bit < stop:
-                found[n_found] = bit - first
-                n_found += 1
-            word &= word - 1
-        at += step
-    return found[:n_found].copy()

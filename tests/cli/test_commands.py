@@ -208,6 +208,17 @@ def test_files_and_options_come_in_any_order_and_lists_add_up(run):
     assert "900 rows" in run("predict -o p.csv -- m.npz t.csv")
 
 
+def test_a_holdout_stays_the_same_as_a_log_grows_and_gains_files(run, tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    header, *lines = (tmp_path / "t.csv").read_text().splitlines(keepends=True)
+    third = len(lines) // 3
+    for name, rows in (("a", lines[:third]), ("a", lines[: 2 * third]), ("b", lines[2 * third :])):
+        (logs / f"{name}.csv").write_text("".join([header, *rows]))
+        run("fit logs --label label --exclude id --holdout 0.3 --update -o u.npz")
+    train = sl.read(logs, label="label", exclude="id").split(0.3)[0]
+    assert_same_statistics(sl.load("u.npz").stats_, sl.accumulate(train))
+
+
 def test_a_holdout_has_the_seed_of_the_fit_and_warns_if_it_is_not_the_fits(run):
     train, test = sl.read("t.csv", label="label", exclude="id").split(0.2, seed=7)
     model = sl.LDA().fit(train)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -77,6 +78,8 @@ def test_sparse_entries_may_be_unsorted_and_repeated():
     given = sparse.csr_array(entries, shape=(400, 200))
     X, stored = given.toarray(), given.indices.copy()
     assert_both_kinds_match(given, X, np.arange(400) % 2)
+    lazy = da.from_array(given, chunks=-1, asarray=False)
+    assert_both_kinds_match(lazy, X, np.arange(400) % 2)
     np.testing.assert_array_equal(given.indices, stored)
 
 

@@ -115,6 +115,11 @@ class TextFile(_Text):
         rest._read, rest._labels, rest._stop = read, labels, stop
         return rest
 
+    def from_start(self) -> Self:
+        whole = copy.copy(self)
+        whole._read = whole._stop = None
+        return whole
+
     def opening_receipt(self) -> Receipt | None:
         """Return the receipt for everything above the first row, or None for an empty file."""
         head = self._known_head()
