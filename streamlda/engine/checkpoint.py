@@ -10,6 +10,7 @@ from typing import Any
 
 from streamlda import archive, storage
 from streamlda.engine.accumulator import Accumulator
+from streamlda.engine.ledger import Ledger
 from streamlda.engine.packing import pack, unpack
 from streamlda.engine.passes import Done
 from streamlda.errors import InputError, listing
@@ -93,6 +94,16 @@ class Checkpoint:
     def remove(self) -> None:
         if self.path is not None and self._job is not None:
             storage.remove(self.path, self.storage_options)
+
+    def remove_if_within(self, ledger: Ledger) -> None:
+        """Delete a file left by an update that was stopped just after it saved its model."""
+        if self.path is None or not storage.exists(self.path, self.storage_options):
+            return
+        header, _ = archive.read(self.path, self.storage_options)
+        if header["kind"] == "checkpoint":
+            read = {r.content for r in Ledger.from_json(header["statistics"]["inputs"]).receipts}
+            if read and read <= {receipt.content for receipt in ledger.receipts}:
+                storage.remove(self.path, self.storage_options)
 
     def _save(self, progress: Progress) -> None:
         assert self.path is not None

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from streamlda.engine.accumulator import Accumulator
+from streamlda.engine.checkpoint import as_checkpoint
 from streamlda.engine.collecting import require_labels, run_pass
 from streamlda.engine.execution import Execution
 from streamlda.engine.ledger import Ledger
@@ -46,6 +47,7 @@ def with_unseen(
                 f"The model was fitted with {option} {quoted(earlier.get(option))}, not "
                 f"{quoted(now.get(option))}. Keep it the same, or fit again without --update."
             )
+    as_checkpoint(execution.checkpoint).remove_if_within(before.ledger)
     found = unseen(source, before.ledger.receipts, map(label_text, before.classes.tolist()))
     after, messages = replace(before, ledger=Ledger(found.receipts, earlier)), list[str]()
     if found.fresh is not None:

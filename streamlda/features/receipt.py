@@ -37,3 +37,11 @@ class Receipt:
     @property
     def content(self) -> tuple[str, str, int, str]:
         return self.keys, self.first, self.length, self.digest
+
+    @property
+    def is_copy(self) -> bool:
+        return not (self.length or self.first)
+
+    def as_copy(self) -> "Receipt":
+        """Return the record that another file held all of this one. It lasts as the stamp does."""
+        return Receipt(self.name, self.place, self.stamp, 0, f"{self.place} {self.stamp}")

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from streamlda.errors import InputError
 from streamlda.features.receipt import Receipt
@@ -45,112 +46,138 @@ def unseen(source: Source, receipts: Sequence[Receipt], labels: Iterable[str]) -
             f"not {source.name}. Use partial_fit, or fit these rows and merge the models."
         )
     assert isinstance(source, TableSource)
-    survey = _Survey(receipts, frozenset(labels))
-    for member in members:
-        survey.visit(member)
+    survey = _Survey(receipts, members)
     survey.refuse_rewritten()
-    fresh, cut = (source.with_members(part) if part else None for part in survey.to_read())
+    parts = survey.fresh(frozenset(labels)), survey.cut()
+    fresh, cut = (source.with_members(part) if part else None for part in parts)
     return Unseen(fresh, cut, survey.standing())
 
 
+class _File(NamedTuple):
+    """A file to read from `start`, which goes on from the receipt `old` if there is one."""
+
+    member: Input
+    start: Receipt
+    old: Receipt | None
+
+
 class _Survey:
-    def __init__(self, receipts: Sequence[Receipt], labels: frozenset[str]) -> None:
-        self._receipts, self._labels = receipts, labels
-        self._superseded: set[Receipt] = set()
+    def __init__(self, receipts: Sequence[Receipt], members: Sequence[Input]) -> None:
+        self._receipts = receipts
         self._by_place: dict[str, list[Receipt]] = defaultdict(list)
         self._by_start: dict[tuple[str, str], list[Receipt]] = defaultdict(list)
         for receipt in receipts:
             self._by_place[receipt.place].append(receipt)
-            self._by_start[receipt.keys, receipt.first or receipt.digest].append(receipt)
+            self._by_start[_start(receipt)].append(receipt)
         self._found: dict[Receipt, Receipt] = {}
-        # Files to read, by what they start with, each with the receipt that it goes on from.
-        self._waiting: dict[object, list[tuple[Input, Receipt, Receipt | None]]] = defaultdict(list)
+        self._waiting: dict[tuple[str, str], list[_File]] = defaultdict(list)
+        unchanged = []
+        for member in members:
+            if same := self._unchanged(member):
+                unchanged.append((member, same))
+            else:
+                self._examine(member)
+        for member, same in unchanged:
+            # A new file may be a shorter copy of this one, which only its bytes can show.
+            if any(_start(receipt) in self._waiting for receipt in same):
+                self._examine(member)
+        self.files: list[_File] = []
+        self._copies: list[_File] = []
+        for group in self._waiting.values():
+            originals, copies = _originals_and_copies(group)
+            self.files += originals
+            self._copies += copies
 
-    def visit(self, member: Input) -> None:
+    def _unchanged(self, member: Input) -> list[Receipt]:
         assert member.location is not None
         name, place, stamp = whereabouts(member.location)
-        if same := [r for r in self._by_place[place] if r.stamp == stamp and member.location.size]:
-            self._found.update({receipt: replace(receipt, name=name) for receipt in same})
-            return
+        same = [r for r in self._by_place[place] if r.stamp == stamp and member.location.size]
+        self._found.update({receipt: replace(receipt, name=name) for receipt in same})
+        return same
+
+    def _examine(self, member: Input) -> None:
         table = member.table
         if not isinstance(table, TextFile):
-            receipt = member.receipt()
-            key = receipt.keys, receipt.digest
-            self._found.update(
-                {
-                    old: replace(old, name=name, place=place, stamp=receipt.stamp)
-                    for old in self._by_start[key]
-                }
-            )
-            if not self._by_start[key]:
-                self._waiting[key] = [(member, receipt, None)]
-            return
-        if (opening := table.opening_receipt()) is None:
-            return
-        opening = replace(opening, keys=member.key_text)
-        key = opening.keys, opening.first
-        # A first row that was cut short is no guide, so try the receipts of this place as well.
-        matches = table.known_starts(opening, [*self._by_start[key], *self._by_place[place]])
-        if (match := matches[-1] if matches else None) is None:
-            self._waiting[key].append((member, opening, None))
-        else:
-            self._found[match[0]] = replace(match[0], name=name, place=place, stamp="")
-            self._waiting[key].append((member, match[1], match[0]))
+            now = member.receipt()
+            for old in self._by_start[_start(now)]:
+                self._found[old] = replace(old, name=now.name, place=now.place, stamp=now.stamp)
+            if not self._by_start[_start(now)]:
+                self._waiting[_start(now)] = [_File(member, now, None)]
+        elif (opening := table.opening_receipt()) is not None:
+            now = replace(opening, keys=member.key_text)
+            # A first row that was cut short is no guide, so try the receipts of this place as well.
+            candidates = [*self._by_start[_start(now)], *self._read_at(now.place)]
+            file = _File(member, now, None)
+            if matches := table.known_starts(now, candidates):
+                old, start = matches[-1]
+                self._found[old] = replace(old, name=now.name, place=now.place, stamp="")
+                file = _File(member, start, old)
+            self._waiting[_start(now)].append(file)
+
+    def _read_at(self, place: str) -> list[Receipt]:
+        return [receipt for receipt in self._by_place[place] if not receipt.is_copy]
 
     def refuse_rewritten(self) -> None:
-        for member, now, old in (entry for group in self._waiting.values() for entry in group):
-            if old is not None:
-                continue
-            here = [r for r in self._by_place[now.place] if r not in self._found]
+        for now in (file.start for file in (*self.files, *self._copies) if file.old is None):
+            here = [r for r in self._read_at(now.place) if r not in self._found]
             if here and (not _ROTATED.search(now.name) or any(r.first == now.first for r in here)):
                 raise InputError(
                     f"{now.name} has been rewritten since the model read it, so an update cannot "
                     "tell which rows are new. If it was rotated, give the rotated file too. If it "
                     "holds only new rows, give it a new name. Otherwise fit again without --update."
                 )
-            for copy in self._by_start[now.keys, now.first] if now.head else ():
-                if copy.head == now.head:
+        for now in (file.start for file in self.files if file.old is None and file.start.head):
+            for other in self._by_start[_start(now)]:
+                if other.head == now.head:
                     raise InputError(
-                        f"{member.table.name} starts like {copy.name}, which the model has read, "
-                        "but is shorter or was edited. Leave it out, or fit again without --update."
+                        f"{now.name} starts like {other.name}, which the model has read, but is "
+                        "shorter or was edited. Leave it out, or fit again without --update."
                     )
 
-    def to_read(self) -> tuple[list[Input], list[Input]]:
-        fresh, cut = [], []
-        for group in self._waiting.values():
-            for member, start, old in _without_copies(group):
-                if not isinstance(member.table, TextFile):
-                    fresh.append(member)
-                    continue
-                fresh.append(replace(member, table=member.table.following(start, self._labels)))
-                if old is not None and start.length < old.length:
-                    cut.append(
-                        replace(member, table=member.table.following(start, stop=old.length))
-                    )
-                if old is not None:
-                    # The pass ends with a receipt for the whole of this file.
-                    self._superseded.add(old)
-        return fresh, cut
+    def fresh(self, labels: frozenset[str]) -> list[Input]:
+        return [
+            replace(member, table=member.table.following(start, labels))
+            if isinstance(member.table, TextFile)
+            else member
+            for member, start, _ in self.files
+        ]
+
+    def cut(self) -> list[Input]:
+        lines = {
+            old: replace(member, table=member.table.following(start, stop=old.length))
+            for member, start, old in self.files
+            if isinstance(member.table, TextFile) and old and start.length < old.length
+        }
+        return list(lines.values())
 
     def standing(self) -> tuple[Receipt, ...]:
-        return tuple(self._found.get(r, r) for r in self._receipts if r not in self._superseded)
+        # The pass ends with a receipt for the whole of each file that it reads on in.
+        superseded = {file.old for file in self.files}
+        earlier = [
+            self._found.get(receipt, receipt)
+            for receipt in self._receipts
+            if receipt not in superseded and (receipt in self._found or not receipt.is_copy)
+        ]
+        return (*earlier, *(file.start.as_copy() for file in self._copies))
 
 
-def _without_copies(
-    group: list[tuple[Input, Receipt, Receipt | None]],
-) -> list[tuple[Input, Receipt, Receipt | None]]:
-    """Of logs that start alike, leave out each that another holds whole, as a copy would."""
+def _start(receipt: Receipt) -> tuple[str, str]:
+    return receipt.keys, receipt.first or receipt.digest
+
+
+def _originals_and_copies(group: list[_File]) -> tuple[list[_File], list[_File]]:
+    """Of logs that start alike, set apart each that another holds whole."""
     if len(group) < 2:
-        return group
-    files = [(entry, entry[0].table) for entry in group if isinstance(entry[0].table, TextFile)]
-    whole = sorted(
-        ((table.whole_receipt(entry[1]), entry, table) for entry, table in files),
-        key=lambda f: -f[0].length,
-    )
-    kept, covered = [], set[object]()
-    for at, (receipt, entry, table) in enumerate(whole):
-        if receipt.content not in covered:
-            kept.append(entry)
-            shorter = [other for other, _, _ in whole[at + 1 :]]
-            covered.update(other.content for other, _ in table.known_starts(receipt, shorter))
-    return kept
+        return group, []
+    logs = [(file, file.member.table) for file in group if isinstance(file.member.table, TextFile)]
+    whole = [(table.whole_receipt(file.start), file, table) for file, table in logs]
+    whole.sort(key=lambda entry: -entry[0].length)
+    originals, copies, covered = [], [], set[object]()
+    for at, (receipt, file, table) in enumerate(whole):
+        if receipt.content in covered:
+            copies.append(file)
+            continue
+        originals.append(file)
+        shorter = [other for other, _, _ in whole[at + 1 :]]
+        covered.update(other.content for other, _ in table.known_starts(receipt, shorter))
+    return originals, copies

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamlda as sl
+from streamlda.engine.checkpoint import Checkpoint
 from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
 
 X, CODES = blobs(1200, 2, 3)
@@ -57,7 +58,7 @@ def test_a_log_grows_rotates_and_is_compressed(tmp_path):
     shutil.copy(live, folder / "copy.log")
     live.write_text(log(600, 900))
     assert_holds_first(900, updated(stats, folder))
-    assert len(stats.ledger.receipts) == 3
+    assert sum(not receipt.is_copy for receipt in stats.ledger.receipts) == 3
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -201,3 +202,30 @@ def test_decay_equals_lower_weights():
     assert_same_statistics(decayed, naive_statistics(X, Y, np.repeat([0.9, 1], 600)))
     with pytest.raises(ValueError, match="positive number"):
         decayed * -1
+
+
+@pytest.mark.parametrize("size", [10, 300])
+def test_a_copy_left_behind_by_a_growing_log_is_never_counted(tmp_path, size):
+    live, copy = tmp_path / "app.log", tmp_path / "backup.log"
+    live.write_text(log(0, size))
+    shutil.copy(live, copy)
+    stats = updated(sl.ClassStats(), tmp_path)
+    live.write_text(log(0, 3 * size))
+    for _ in range(2):
+        assert_holds_first(3 * size, updated(stats, tmp_path))
+    copy.write_text(log(0, 2 * size))
+    assert_holds_first(3 * size, updated(stats, tmp_path))
+    live.unlink()
+    assert_holds_first(3 * size, updated(stats, tmp_path))
+
+
+def test_a_checkpoint_that_outlived_its_update_does_not_block_the_next(tmp_path):
+    live, checkpoint = tmp_path / "app.log", tmp_path / "progress.npz"
+    live.write_text(log(0, 200))
+    left_behind = Checkpoint(checkpoint, lasting=True)
+    model = sl.LDA().update(sl.read(live, label="label"), checkpoint=left_behind)
+    assert checkpoint.exists()
+    live.write_text(log(0, 300))
+    model.update(sl.read(live, label="label"), checkpoint=checkpoint)
+    assert_holds_first(300, model.stats_)
+    assert not checkpoint.exists()
