@@ -158,6 +158,13 @@ class ClassStats:
             raise InputError(f"Statistics can be scaled only by a positive number, not {factor}.")
         if not self.n_rows:
             return self.copy()
+        weights = self.moments.weights
+        largest = float(max(weights.sum(), self.moments.squares.sum()))
+        if not (float(weights.sum()) * float(factor) > 1e-290 and largest * float(factor) < np.inf):
+            raise InputError(
+                f"Scaling by {factor:g} would take the weights, which add up to "
+                f"{weights.sum():g}, out of the range of float64."
+            )
         peaks = {name: peak * float(factor) for name, peak in self._state.peaks.items()}
         scaled = self._state.holding(self.statistics.reweighted(float(factor)))
         return self.of(replace(scaled, peaks=peaks))

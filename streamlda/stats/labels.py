@@ -75,6 +75,8 @@ def label_text(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     return str(value)
 
 
@@ -124,13 +126,15 @@ def _same(a: NDArray, b: NDArray) -> bool:
 
 
 def _is_text(values: NDArray) -> bool:
-    return values.dtype.kind == "U" or (values.dtype == object and isinstance(values[0], str))
+    return values.dtype.kind in "UT" or (values.dtype == object and isinstance(values[0], str))
 
 
 def _comparable(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray]:
     """Return both sides in types that compare exactly."""
-    if a.dtype.kind == b.dtype.kind or not len(a) or not len(b) or (_is_text(a) and _is_text(b)):
+    if a.dtype.kind == b.dtype.kind or not len(a) or not len(b):
         return a, b
+    if _is_text(a) and _is_text(b):
+        return a.astype(object, copy=False), b.astype(object, copy=False)
     a_typed, b_typed = (typed_labels(v.tolist()) if _is_text(v) else v for v in (a, b))
     if a_typed.dtype.kind in "biuf" and b_typed.dtype.kind in "biuf":
         return _whole_if_possible(a_typed), _whole_if_possible(b_typed)
@@ -146,6 +150,8 @@ def _whole_if_possible(values: NDArray) -> NDArray:
 
 
 def classes_to_json(classes: NDArray) -> dict[str, Any]:
+    if classes.dtype.kind == "T":
+        classes = classes.astype(object)
     if classes.dtype.kind in "mM":
         values = classes.astype(np.int64).tolist()
     elif classes.dtype.kind == "S":

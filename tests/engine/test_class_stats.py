@@ -217,3 +217,19 @@ def test_statistics_too_large_are_refused_before_reading():
     X = np.broadcast_to(np.float32(np.nan), (10**6, 200_000))
     with pytest.raises(ValueError, match=r"200,000 features would need about 1\.3 TB"):
         sl.accumulate(X, np.zeros(10**6))
+
+
+@pytest.mark.parametrize("kind", [np.dtypes.StringDType(), bytes])
+def test_every_kind_of_text_is_saved_and_meets_the_others(tmp_path, kind):
+    rows, labels = np.arange(6.0)[:, None], np.array(list("ababab"))
+    sl.accumulate(rows, labels.astype(kind)).save(tmp_path / "stats.npz")
+    for first in (sl.load(tmp_path / "stats.npz"), sl.accumulate(rows, labels.astype(kind))):
+        both = first + sl.accumulate(rows, labels)
+        assert (both.classes.tolist(), both.counts.tolist()) == (["a", "b"], [6, 6])
+
+
+@pytest.mark.parametrize("factor", [1e-200, 1e200])
+def test_scaling_out_of_range_is_refused(factor):
+    scaled = sl.accumulate([[0.0], [1.0], [5.0]], [0, 0, 1]) * factor
+    with pytest.raises(ValueError, match="out of the range of float64"):
+        scaled * factor
