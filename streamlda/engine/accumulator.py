@@ -24,6 +24,8 @@ from streamlda.stats.statistics import Statistics
 
 # Every batch costs a merge, so batches wait until they fill this much, or rival the statistics.
 WAITING_BYTES, WAITING_BATCHES = 4 << 20, 512
+# Large statistics need room beside them to read rows that are as wide.
+WIDE_BATCH_BYTES = 32 << 20
 
 _NO_CLASSES = np.zeros(0)
 
@@ -42,14 +44,15 @@ def require_memory(
 ) -> int:
     """Refuse statistics that cannot fit, or return their size."""
     size = statistics_bytes(keeps, n_classes, n_features, n_rows)
-    if results_held(1) * size > execution.budget:
+    needed = results_held(1) * size + min(size // 2, WIDE_BATCH_BYTES)
+    if needed > execution.budget:
         options = ["allow more memory", "use fewer columns or categories"]
         options += ['choose covariance="diagonal"'] * (keeps != "diagonal")
         options += ["pool the classes' covariances with LDA"] * (keeps == "per_class")
         options += ["check that the label holds classes"] * (n_classes > 1000)
         classes = f" and {n_classes:,} classes" if n_classes > 2 else ""
         what = f"Statistics of {n_features:,} features{classes}"
-        execution.require(results_held(1) * size, what, f"You can {', or '.join(options)}.")
+        execution.require(needed, what, f"You can {', or '.join(options)}.")
     return size
 
 

@@ -60,9 +60,10 @@ def run_pass(source: Source, like: Accumulator, execution: Execution) -> Accumul
     plan = execution.plan(size, views=not features.changes_numbers, receipts=True)
     checkpoint = as_checkpoint(execution.checkpoint)
     with checkpoint.guarding(source, Progress(empty, plan)) as progress:
-        done_before = progress.partitions, progress.size
+        plan, done_before = progress.plan, (progress.partitions, progress.size)
+        threads = execution.threads_for(plan, size)
         parts = results(
-            source, reduction.reduce, reduction.merge, execution, progress.plan, *done_before
+            source, reduction.reduce, reduction.merge, execution, plan, *done_before, threads
         )
         with closing(parts):
             for done in parts:

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from streamlda.engine.machine import available_cores, available_memory
-from streamlda.errors import InputError, MemoryLimitError, size_text
+from streamlda.errors import InputError, MemoryLimitError, quoted, size_text
 from streamlda.sources.tables import Plan
 
 # Python with NumPy, SciPy, Arrow, pandas, Numba and scikit-learn loaded, before any data.
@@ -41,6 +41,8 @@ class Execution:
     def __post_init__(self) -> None:
         if self.n_jobs is not None and (not isinstance(self.n_jobs, Integral) or self.n_jobs == 0):
             raise InputError(f"n_jobs must be a whole number other than 0, not {self.n_jobs!r}.")
+        if self.client is not None and not hasattr(self.client, "nthreads"):
+            raise InputError(f"client must be a distributed.Client, not {quoted(self.client)}.")
         if self.memory is not None:
             needed = BASELINE + BATCH_COPIES * SMALLEST_BATCH
             self.require(needed - BASELINE, "Python and its libraries, with one small batch,")
@@ -77,6 +79,18 @@ class Execution:
         batch = min(max(spare // BATCH_COPIES, SMALLEST_BATCH), LARGEST_BATCH)
         memory = max(spare // 2, batch)
         return Plan(batch, self.client is not None, workers, memory, **options)
+
+    def threads_for(self, saved: Plan, result_bytes: int) -> int:
+        """Return how many partitions of a checkpoint's plan this budget lets run at once."""
+        own = self.plan(result_bytes)
+        if saved.batch_bytes <= own.batch_bytes:
+            return own.workers
+        self.require(
+            BATCH_COPIES * saved.batch_bytes + results_held(1) * result_bytes,
+            "The checkpoint was made with larger batches, so resuming it",
+            "Allow more memory, or delete the checkpoint to start again.",
+        )
+        return max(own.workers * own.batch_bytes // saved.batch_bytes, 1)
 
 
 def results_held(workers: int) -> int:

@@ -1,7 +1,9 @@
 """The cores and memory that this process may use, and the limit on BLAS threads."""
 
+import ctypes
 import math
 import os
+import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +15,7 @@ import scipy.linalg  # noqa: F401  Loaded first, so that the limit reaches SciPy
 from threadpoolctl import ThreadpoolController
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
@@ -44,6 +47,15 @@ def available_memory() -> int:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if has_count else 8 << 30
     files = (*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes"))
     return min([total, *(int(words[0]) for words in files if words[0].isdigit())])
+
+
+@cache
+def return_freed_memory() -> None:
+    """Make glibc give large freed blocks back: each thread would keep up to 64 MB of them."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 class _BlasLimit:

@@ -10,12 +10,15 @@ from itertools import chain, islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from streamlda.engine.execution import Execution
-from streamlda.engine.machine import available_cores, single_blas_thread
+from streamlda.engine.machine import available_cores, return_freed_memory, single_blas_thread
 from streamlda.errors import InputError
 from streamlda.features.batch import Batch
 from streamlda.features.encoding import Encoding
 from streamlda.sources.source import Partition, Source, Use
 from streamlda.sources.tables import Plan
+
+# Above this limit, the speed of reusing freed memory is worth more than the memory.
+TIGHT = 2_000_000_000
 
 T = TypeVar("T")
 Reduce = Callable[[Iterator[Batch]], T]
@@ -92,18 +95,25 @@ def results(
     plan: Plan,
     skip: int = 0,
     skipped_size: int = 0,
+    threads: int | None = None,
 ) -> Generator[Done[T], None, None]:
-    """Yield the results of all but the first `skip` partitions, in order."""
+    """Yield the results of all but the first `skip` partitions, in order.
+
+    `threads` replaces the plan's number of workers, without changing how it cuts the source.
+    """
+    threads = threads or plan.workers
     if execution.client is not None and not source.rereadable:
         raise InputError(f"Workers on a cluster cannot read {source.name}. Save it to a file.")
+    if execution.limit < TIGHT:
+        return_freed_memory()
     lazy = source.lazy_partitions(plan) if merge or execution.client else None
     if lazy is None and execution.client is None:
-        parts = _on_threads(islice(source.partitions(plan), skip, None), reduce, plan, execution)
+        parts = _on_threads(islice(source.partitions(plan), skip, None), reduce, threads, execution)
     else:
         from streamlda.engine.cluster import on_dask
 
         pending = islice(source.partitions(plan) if lazy is None else lazy, skip, None)
-        parts = on_dask(pending, reduce, merge, execution, plan, is_lazy=lazy is not None)
+        parts = on_dask(pending, reduce, merge, execution, threads, is_lazy=lazy is not None)
     with closing(parts), _bar(source, execution, skipped_size) as bar:
         for done in parts:
             if bar is not None:
@@ -133,11 +143,11 @@ def reduce_partition(
 
 
 def _on_threads(
-    partitions: Iterable[Partition], reduce: Reduce[T], plan: Plan, execution: Execution
+    partitions: Iterable[Partition], reduce: Reduce[T], threads: int, execution: Execution
 ) -> Generator[Done[T], None, None]:
     partitions = iter(partitions)
     first = deque(islice(partitions, 2))
-    alone = len(first) < 2 or plan.workers == 1
+    alone = len(first) < 2 or threads == 1
     partitions = chain((first.popleft() for _ in range(len(first))), partitions)
     if alone:
         # With no threads of ours at work, BLAS may have the cores that the user allows.
@@ -148,14 +158,19 @@ def _on_threads(
         return
     stop = threading.Event()
     running: deque[Future[Done[T]]] = deque()
-    with single_blas_thread(), ThreadPoolExecutor(plan.workers, "streamlda") as pool:
+    pool, wait = ThreadPoolExecutor(threads, "streamlda"), True
+    with single_blas_thread():
         try:
             for partition in partitions:
                 running.append(pool.submit(reduce_partition, partition, reduce, stop))
-                while running and (len(running) > 2 * plan.workers or running[0].done()):
+                while running and (len(running) > 2 * threads or running[0].done()):
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
+        except KeyboardInterrupt:
+            # A thread may be seconds from the end of a batch, if it is compiling or downloading.
+            wait = False
+            raise
         finally:
             stop.set()
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait, cancel_futures=True)

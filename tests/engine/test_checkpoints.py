@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -206,3 +207,24 @@ def test_ctrl_c_keeps_the_progress_of_the_command(tmp_path, packed):
     expected = naive_statistics(X, Y, np.full(len(Y), 60))
     assert_same_statistics(sl.load(tmp_path / "model.npz").stats_, expected)
     assert not (tmp_path / "progress.npz").exists()
+
+
+def test_a_resumed_pass_keeps_to_its_own_threads_and_memory(packed, tmp_path):
+    checkpoint, threads = tmp_path / "progress.npz", set()
+
+    def stop_late(batch):
+        if batch.place.rows > 0:
+            raise KeyboardInterrupt
+        return batch
+
+    def watch(batch):
+        threads.add(threading.current_thread())
+        return batch
+
+    with pytest.raises(KeyboardInterrupt):
+        run(packed, checkpoint, stop_late, memory=budget(70), n_jobs=2)
+    with pytest.raises(ValueError, match=r"made with larger batches.*Allow more memory"):
+        run(packed, checkpoint, Counter())
+    resumed = run(packed, checkpoint, watch, memory=budget(70))
+    assert threads == {threading.current_thread()}
+    assert_same_statistics(resumed, naive_statistics(X, Y))

@@ -1,6 +1,8 @@
 import gzip
 import os
 import signal
+import time
+import warnings
 from pathlib import Path
 
 import dask.array as da
@@ -20,13 +22,19 @@ X, Y = blobs(60_000, 3, 3)
 EXPECTED = naive_statistics(X, Y)
 
 
+def local_cluster(**options):
+    return LocalCluster(
+        host="127.0.0.1",
+        threads_per_worker=1,
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+        **options,
+    )
+
+
 @pytest.fixture(scope="module")
 def client():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with (
-        LocalCluster(n_workers=2, **options) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with local_cluster(n_workers=2) as cluster, Client(cluster, set_as_default=False) as client:
         yield client
 
 
@@ -96,3 +104,38 @@ def test_killing_a_worker_changes_nothing(client, folder, tmp_path):
     assert_same_statistics(stats, EXPECTED)
     np.testing.assert_array_equal(stats.scatter, calm.scatter)
     client.wait_for_workers(2)
+
+
+AT_WORK, CROWDS = [], []
+
+
+def count_company(batch):
+    AT_WORK.append(batch)
+    time.sleep(0.02)
+    CROWDS.append(len(AT_WORK))
+    AT_WORK.pop()
+    return batch
+
+
+def test_workers_that_join_after_the_start_share_the_work(tmp_path):
+    table = as_table(X, Y)
+    for start in range(0, len(Y), 3000):
+        pq.write_table(table.slice(start, 3000), tmp_path / f"{start}.parquet")
+    source = sl.read(tmp_path, label="label").map(count_company)
+    with (
+        local_cluster(n_workers=0, processes=False, protocol="tcp") as cluster,
+        Client(cluster, set_as_default=False) as client,
+        warnings.catch_warnings(action="always"),
+    ):
+        heard = []
+        warnings.showwarning = lambda message, *_: (heard.append(str(message)), cluster.scale(2))
+        assert_same_statistics(sl.accumulate(source, client=client), EXPECTED)
+    assert "no workers yet" in heard[0]
+    assert max(CROWDS) == 2
+
+
+def test_a_partition_that_kills_every_worker_is_a_clear_error(client, folder):
+    source = sl.read(folder / "t.csv.gz", label="label").map(lambda batch: os._exit(1))
+    client.cluster.scheduler.allowed_failures = 0
+    with pytest.raises(sl.InputError, match="died, perhaps for lack of memory"):
+        sl.accumulate(source, client=client)

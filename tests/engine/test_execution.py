@@ -1,5 +1,8 @@
+import signal
 import subprocess
 import sys
+import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -125,3 +128,24 @@ def test_a_sample_is_spread_over_sorted_rows_and_can_keep_rare_classes():
     even = sample(source, 50, Execution(2), per_class=True)
     assert np.bincount(even.y.decoded()).tolist() == [50, 50, 5]
     np.testing.assert_array_equal(y[even.X[:, 0].astype(int)], even.y.decoded())
+
+
+def test_ctrl_c_does_not_wait_for_a_slow_batch():
+    release, finished = threading.Event(), []
+
+    def stall(batch):
+        if not batch.place.rows:
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            finished.append(release.wait(10))
+        return batch
+
+    source = as_source(*blobs(400_000, 8, 2)).map(stall)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sl.accumulate(source, n_jobs=2, memory=budget(70))
+        assert not finished
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        release.set()
