@@ -12,6 +12,7 @@ from typing import Any
 from streamlda import storage
 from streamlda.cli.arguments import ESTIMATOR, given
 from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.execution import BATCH_COPIES, SMALLEST_BATCH, Execution
 from streamlda.errors import InputError
 from streamlda.models.loading import load
 from streamlda.sources.destinations import check_destination
@@ -32,7 +33,8 @@ def running(arguments: Namespace) -> Iterator[dict[str, Any]]:
         from distributed import Client
     except ImportError:
         raise InputError("--scheduler needs the `distributed` package. Install it.") from None
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    # Dask and asyncio would log tracebacks of what becomes one clear error here.
+    logging.disable(logging.ERROR)
     try:
         client = Client(arguments.scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -51,6 +53,19 @@ def load_model(path: str, arguments: Namespace) -> Any:
             "Make one in Python with LDA().fit_stats(...)."
         )
     return configured(model, given(arguments, ESTIMATOR) | {"n_jobs": arguments.jobs})
+
+
+def applied_model(arguments: Namespace) -> Any:
+    """Return the model that a command applies to rows, and take its size out of --memory."""
+    if arguments.memory is not None:
+        with storage.opening(arguments.model, arguments.storage_options) as file:
+            # A model's arrays are held as saved, and again in the form that scores rows.
+            size = 2 * file.seek(0, os.SEEK_END)
+        execution = Execution(memory=arguments.memory)
+        name = storage.safe_name(arguments.model)
+        execution.require(size + BATCH_COPIES * SMALLEST_BATCH, f"The model in {name}")
+        arguments.memory = execution.limit - size
+    return load_model(arguments.model, arguments)
 
 
 def configured(model: Any, options: Mapping[str, Any]) -> Any:

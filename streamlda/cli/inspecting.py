@@ -6,7 +6,7 @@ from typing import Any
 import streamlda as sl
 from streamlda import storage
 from streamlda.cli.arguments import COLUMNS, FILES, ROWS, given
-from streamlda.cli.context import announce, check_destinations, load_model, running
+from streamlda.cli.context import announce, applied_model, check_destinations, running
 from streamlda.cli.measuring import check_report_name, describe, evaluate_holdout, labelled_source
 from streamlda.sources.source import Source
 
@@ -17,7 +17,7 @@ def show(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    model = load_model(arguments.model, arguments)
+    model = applied_model(arguments)
     source = _labelled_rows(model, arguments)
     with running(arguments) as run:
         if arguments.holdout is None:
@@ -31,7 +31,7 @@ def report(arguments: Namespace) -> None:
     path, options = arguments.output, arguments.storage_options
     check_destinations([arguments.model, *arguments.inputs], path)
     check_report_name(path)
-    model = load_model(arguments.model, arguments)
+    model = applied_model(arguments)
     source = _labelled_rows(model, arguments) if arguments.inputs else None
     with running(arguments) as run:
         sl.write_report(model, path, source, storage_options=options, **run)

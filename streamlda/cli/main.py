@@ -30,6 +30,9 @@ _MODULES = {
 def run() -> int:
     """Run the command as a process of its own, whose allocator and collector it may set."""
     status = main(prepare=_loading_quickly)
+    if status == 130:
+        # Python would wait for a thread that is still compiling.
+        os._exit(status)
     # Collecting every library's objects on the way out would take a fifth of a second.
     gc.freeze()
     return status

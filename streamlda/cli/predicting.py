@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from streamlda import storage
 from streamlda.cli.arguments import COLUMNS, FILES, given
-from streamlda.cli.context import announce, load_model, running
+from streamlda.cli.context import announce, applied_model, running
 from streamlda.engine.execution import Execution
 from streamlda.engine.passes import map_source
 from streamlda.errors import InputError, warn
@@ -37,7 +37,7 @@ def transform(arguments: Namespace) -> None:
 
 def _model(arguments: Namespace) -> Any:
     check_output(arguments.output, [arguments.model, *arguments.inputs], arguments.storage_options)
-    return load_model(arguments.model, arguments)
+    return applied_model(arguments)
 
 
 def _write(model: Any, output: Output, arguments: Namespace) -> None:

@@ -48,9 +48,18 @@ class Completion:
         return _involved(self.leaking)
 
 
+def _cholesky(matrix: Floats) -> tuple[Floats, int]:
+    # SciPy clears the upper triangle along rows, which for a large matrix adds a quarter.
+    is_large = len(matrix) > 512
+    factor, failed = lapack.dpotrf(matrix, lower=1, overwrite_a=1, clean=not is_large)
+    for j in range(len(factor) * is_large):
+        factor[:j, j] = 0
+    return factor, failed
+
+
 def definite_cholesky(matrix: Floats) -> Floats:
     """Return L with L Lᵀ = matrix, which is overwritten."""
-    factor, failed = lapack.dpotrf(matrix, lower=1, overwrite_a=1)
+    factor, failed = _cholesky(matrix)
     if failed:
         raise InputError(
             "The columns are so nearly dependent that float64 cannot tell their directions "
@@ -66,7 +75,7 @@ def least_variance(factor: Floats) -> float:
 
 def sound_cholesky(matrix: Floats) -> Floats | None:
     """Return L for a unit-diagonal matrix, which is overwritten, or None if it may be singular."""
-    factor, failed = lapack.dpotrf(matrix, lower=1, overwrite_a=1)
+    factor, failed = _cholesky(matrix)
     return None if failed or least_variance(factor) <= tolerance(len(matrix)) else factor
 
 

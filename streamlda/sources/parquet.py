@@ -75,10 +75,13 @@ class ParquetTable:
         with _opened(self.location) as file:
             metadata, reader = file.metadata, whole.reader(file)
         step, shared = reader.step, reader.held > min(OWN_READER_BYTES, plan.memory)
-        if reader.held > 2 * plan.memory * plan.workers:
+        room = 2 * plan.memory * plan.workers
+        # Arrow's own threads each keep what they free, which about doubles the reader's memory.
+        on_all_cores = plan.workers >= pa.cpu_count() and 3 * reader.held < room
+        if 1.25 * reader.held > room:
             raise MemoryLimitError(
                 f"{self.name}: decoding its {len(reader.columns):,} columns takes about "
-                f"{size_text(reader.held)} more than the libraries do, which is more than is left. "
+                f"{size_text(1.25 * reader.held)}, and {size_text(room)} of the memory is left. "
                 "Allow more memory, use fewer columns, or write smaller row groups or pages."
             )
         counts = [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
@@ -97,9 +100,7 @@ class ParquetTable:
             elif rows <= most * step:
                 yield replace(part, metadata=metadata)
             else:
-                for chunk in replace(part, metadata=metadata).chunks(
-                    plan.workers >= pa.cpu_count()
-                ):
+                for chunk in replace(part, metadata=metadata).chunks(on_all_cores):
                     share = size * len(chunk.table) // rows
                     yield HeldPart(chunk.table, chunk.place, share, 1 << 30, chunk.skipped)
             first, start, rows = at, start + rows, 0

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from streamlda.errors import MemoryLimitError, size_text
 from streamlda.features.numbers import check_numbers
 from streamlda.features.place import Place
 from streamlda.sources.frames import batch_rows
@@ -20,6 +21,12 @@ def row_ranges(array: Any, plan: Plan, least: int = 1) -> list[tuple[int, int]]:
     count, row_bytes = array.shape[0], math.prod(array.shape[1:]) * max(array.dtype.itemsize, 4)
     step = max(batch_rows(plan, row_bytes), least)
     chunk = (getattr(array, "chunks", None) or (1,))[0]
+    stored = math.prod(getattr(array, "chunks", None) or (1,)) * array.dtype.itemsize
+    if 4 * stored > 3 * plan.memory:
+        raise MemoryLimitError(
+            f"Each thread decodes a whole chunk of {size_text(stored)}, which takes more memory "
+            "than is left. Allow more memory, use fewer threads, or store smaller chunks."
+        )
     if chunk * row_bytes <= max(plan.band_bytes // 2, step * row_bytes):
         step = max(step // chunk, 1) * chunk
         edges = [*range(0, count, step), count]

@@ -83,7 +83,7 @@ class Input:
         names = table.schema().names[:16]
         request = Request(dict.fromkeys(names, pa.string()), Plan(1 << 14, one_batch=True))
         chunks = (chunk for part in table.parts(request) for chunk in part.chunks())
-        first = next((chunk.table.columns for chunk in chunks if len(chunk.table)), [])
+        first: list[Any] = next((chunk.table.columns for chunk in chunks if len(chunk.table)), [])
         return row_salt([*(column[0] for column in first), *self.keys.values()])
 
 

@@ -16,7 +16,7 @@ import streamlda as sl
 from streamlda.cli.arguments import parse
 from streamlda.cli.inspecting import evaluate
 from streamlda.cli.main import main
-from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
+from tests.support import as_table, assert_same_statistics, blobs, budget, naive_statistics
 
 X, CODES = blobs(900, 4, 3)
 Y = np.array(["=1+1", "ok", "slow"])[CODES]
@@ -217,6 +217,15 @@ def test_a_holdout_stays_the_same_as_a_log_grows_and_gains_files(run, tmp_path):
         run("fit logs --label label --exclude id --holdout 0.3 --update -o u.npz")
     train = sl.read(logs, label="label", exclude="id").split(0.3)[0]
     assert_same_statistics(sl.load("u.npz").stats_, sl.accumulate(train))
+
+
+def test_the_model_counts_toward_the_memory_of_a_prediction(run, tmp_path):
+    X, y = blobs(1500, 500, 2)
+    sl.LDA().fit(as_table(X), y).save("wide.npz")
+    pq.write_table(as_table(X), "wide.parquet")
+    command = "predict wide.npz wide.parquet -o p.csv --memory"
+    assert "The model in wide.npz would need" in run(f"{command} {budget(10)}", 1)
+    assert "Wrote 1,500 rows" in run(f"{command} {budget(100)}")
 
 
 def test_a_holdout_has_the_seed_of_the_fit_and_warns_if_it_is_not_the_fits(run):

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import streamlda as sl
@@ -149,3 +150,9 @@ def test_ctrl_c_does_not_wait_for_a_slow_batch():
     finally:
         signal.signal(signal.SIGINT, previous)
         release.set()
+
+
+def test_a_zarr_chunk_that_the_budget_cannot_decode_is_refused():
+    X = zarr.create_array({}, data=np.ones((2_000_000, 4)), chunks=(2_000_000, 4))
+    with pytest.raises(ValueError, match="decodes a whole chunk of 64 MB"):
+        sl.accumulate(X, np.arange(2_000_000) % 2, memory=budget(100))

@@ -47,6 +47,6 @@ def test_threads_share_one_reader_when_each_has_no_room_for_its_own(parts, plan,
 
 
 def test_columns_that_cannot_all_be_open_are_refused_with_their_size(parts):
-    with pytest.raises(MemoryLimitError, match=r"t.parquet: decoding its 8 columns .* 1\.28 MB"):
+    with pytest.raises(MemoryLimitError, match=r"t.parquet: decoding its 8 columns .* 1\.6 MB"):
         parts(memory=1 << 18)
     assert parts("ab", memory=1 << 18)
