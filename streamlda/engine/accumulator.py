@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from scipy import sparse
 
@@ -13,8 +14,9 @@ from streamlda.engine.tally import NOTHING, Tally
 from streamlda.errors import InputError, listing
 from streamlda.features.batch import Batch
 from streamlda.features.encoder import Encoder
-from streamlda.features.numbers import LARGEST, check_numbers
+from streamlda.features.numbers import LARGEST, check_numbers, surely_usable
 from streamlda.features.targets import check_classes
+from streamlda.stats.columns import Columns
 from streamlda.stats.design import Design, concatenate
 from streamlda.stats.forgetting import subtract
 from streamlda.stats.labels import unite
@@ -23,11 +25,15 @@ from streamlda.stats.moments import DETAIL, WIDE, Keeps
 from streamlda.stats.statistics import Statistics
 
 # Every batch costs a merge, so batches wait until they fill this much, or rival the statistics.
-WAITING_BYTES, WAITING_BATCHES = 4 << 20, 512
+WAITING_BYTES, WAITING_BATCHES = 6 << 20, 512
 # Large statistics need room beside them to read rows that are as wide.
 WIDE_BATCH_BYTES = 32 << 20
 
 _NO_CLASSES = np.zeros(0)
+
+
+class _NotFinite(Exception):
+    """Columns that were taken on trust need a closer look."""
 
 
 def statistics_bytes(keeps: Keeps, n_classes: int, n_features: int, n_rows: int | None) -> int:
@@ -101,7 +107,17 @@ class Accumulator:
         if batch.receipts:
             noted = replace(self, ledger=self.ledger + Ledger(batch.receipts))
             return noted.add(replace(batch, receipts=()), execution, borrowed)
-        batch, design = self.encoder.encode(batch)
+        trusting = self.encoder.may_trust and isinstance(batch.X, pa.Table)
+        try:
+            return self._with(batch, execution, borrowed, trusting)
+        except _NotFinite:
+            self.encoder.may_trust = False
+            return self._with(batch, execution, borrowed, trusting=False)
+
+    def _with(
+        self, batch: Batch, execution: Execution, borrowed: bool, trusting: bool
+    ) -> "Accumulator":
+        batch, design = self.encoder.encode(batch, trusting)
         tally = self.tally + Tally.of(batch, design)
         if design is None:
             return replace(self, tally=tally)
@@ -110,11 +126,14 @@ class Accumulator:
         few = None if self.has_many_rows else n_rows
         size = require_memory(execution, self.keeps, len(classes), layout.n_features, few)
         enough = max(WAITING_BYTES, min(2 * size, execution.budget // 16))
+        unchecked = trusting and isinstance(design.numbers, Columns)
         reduced: Statistics | None
         if 2 * design.nbytes >= enough:
-            reduced = self._merged(self.reduced, self._reduce(design, batch))
+            reduced = self._merged(self.reduced, self._reduce(design, batch, unchecked))
             waiting, waiting_bytes = self.waiting, self.waiting_bytes
         else:
+            if unchecked and not all(map(surely_usable, design.numbers.filled())):
+                raise _NotFinite
             if not design.layout.named:
                 check_numbers(design.numbers, batch.place)
             base = self if not self.waiting or self.waiting[0].joins(design) else self.settled()
@@ -190,12 +209,14 @@ class Accumulator:
             check_classes(classes, where or "y")
         return classes, layout
 
-    def _reduce(self, design: Design, batch: Batch | None) -> Statistics:
+    def _reduce(self, design: Design, batch: Batch | None, unchecked: bool = False) -> Statistics:
         statistics = design.reduce(self.keeps, may_keep_rows=not self.has_many_rows)
         moments = statistics.moments
         if not (
             np.isfinite(moments.squares.sum()) and abs(moments.means).max(initial=0) <= LARGEST
         ):
+            if unchecked:
+                raise _NotFinite
             if batch is not None:
                 check_numbers(design.numbers, batch.place)
             raise InputError("The weighted sums of squares overflow. Rescale the weights.")

@@ -62,14 +62,17 @@ class Encoder:
     def __init__(self, features: Features) -> None:
         self.features = features
         self._recipe: _Recipe | None = None
+        # Cleared once trust has failed, so that a log with NaN for gaps is not read twice over.
+        self.may_trust = features.missing == "flag"
 
     def __reduce__(self) -> tuple[type, tuple[Features]]:
         return Encoder, (self.features,)
 
-    def encode(self, batch: Batch) -> tuple[Batch, Design | None]:
+    def encode(self, batch: Batch, trusting: bool = False) -> tuple[Batch, Design | None]:
         """Return the rows that count and their design, or None if no row is left.
 
         The numbers of an array are not checked here, since the kernel finds bad ones for free.
+        If `trusting`, neither are `Columns`: should they hold a NaN, encode the batch again.
         """
         if batch.weights is not None:
             batch = batch.where(batch.weights > 0, "zero weight")
@@ -82,7 +85,7 @@ class Encoder:
                 return batch, Design(layout, batch.X, batch.y, batch.weights)
             return self.encode(replace(batch, X=array_as_table(batch.X, layout.names)))
         recipe, rows = self._recipe_for(batch.X.schema), as_record_batch(batch.X)
-        matrix, holes, widths = recipe.numbers.read(rows, batch.place)
+        matrix, holes, widths = recipe.numbers.read(rows, batch.place, trusting)
         if not (holes or widths or recipe.categorical):
             return batch, Design(recipe.layout, matrix, batch.y, batch.weights)
         kinds = recipe.kinds | {name: f"list:{n}" if n else EMPTY for name, n in widths.items()}

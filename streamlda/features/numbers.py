@@ -59,13 +59,16 @@ class NumberColumns:
         return self._transformed(matrix, widths), widths
 
     def read(
-        self, rows: pa.RecordBatch, place: Place
+        self, rows: pa.RecordBatch, place: Place, trusting: bool
     ) -> tuple[Any, dict[int, Indices], dict[str, int]]:
-        """Return checked numbers, the rows missing in each column, and the widths of lists."""
+        """Return the numbers, the rows missing in each column, and the widths of lists.
+
+        If `trusting`, long columns are taken to be finite wherever they are not null.
+        """
         changed = self._lists or self._features.limits or self._features.log
         if len(rows) >= LONG and self.names and not changed:
             columns = [_values_and_holes(column) for column in self._typed(rows, place).columns]
-            if all(surely_usable(values) for values, _ in columns):
+            if trusting or all(surely_usable(values) for values, _ in columns):
                 holes = {j: gaps for j, (_, gaps) in enumerate(columns) if gaps is not None}
                 return Columns([values for values, _ in columns]), holes, {}
         matrix, widths = self.stack(rows, place)

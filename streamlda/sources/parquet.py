@@ -156,7 +156,13 @@ class ParquetPart:
         plan = self.request.plan
         # A worker's memory covers eight batches, and its reader has to come out of that.
         room = (2 * plan.memory - min(held, plan.memory * 3 // 2)) // 8
-        plan = replace(plan, batch_bytes=min(plan.batch_bytes, max(room, 1 << 18)))
+        # Categories make the statistics large, and longer batches then pay for each merge.
+        size = (
+            plan.batch_bytes * 3 // 2
+            if len(texts) > 1
+            else min(plan.batch_bytes, 100_000 * row_bytes)
+        )
+        plan = replace(plan, batch_bytes=min(size, max(room, 1 << 18)))
         return _Reader(columns, texts, batch_rows(plan, row_bytes), held)
 
     def chunks(self, on_all_cores: bool = False) -> Iterator[Chunk]:

@@ -28,8 +28,11 @@ class Coded:
     def from_dictionary(cls, codes: Indices, values: NDArray) -> "Coded":
         """Code labels whose `values` may be unsorted, repeated or unused."""
         used = codes_in_use(codes, len(values))
+        in_order = np.count_nonzero(values[1:] > values[:-1]) == len(values) - 1
+        if in_order and np.count_nonzero(used) == len(values):
+            return cls(codes.astype(np.uint32), values)
         distinct, ranks = values[used], np.arange(np.count_nonzero(used))
-        if not (distinct[1:] > distinct[:-1]).all():
+        if not in_order:
             distinct, ranks = np.unique(distinct, return_inverse=True)
         lookup = np.zeros(len(values), np.uint32)
         lookup[used] = ranks
@@ -122,7 +125,7 @@ def locate(values: NDArray, classes: NDArray) -> Indices:
 
 
 def _same(a: NDArray, b: NDArray) -> bool:
-    return a is b or (a.dtype == b.dtype and a.shape == b.shape and bool((a == b).all()))
+    return a is b or (a.dtype == b.dtype and a.shape == b.shape and not np.count_nonzero(a != b))
 
 
 def _is_text(values: NDArray) -> bool:

@@ -13,7 +13,7 @@ from scipy import sparse
 import streamlda as sl
 from streamlda.features.columns import null_rows
 from streamlda.features.numbers import LONG
-from tests.support import assert_same_statistics, blobs, naive_statistics
+from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
 
 TYPES = ["f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1", "?"]
 LAYOUTS = {
@@ -120,3 +120,17 @@ def test_quadratic_distances_at_every_width():
         np.testing.assert_allclose(
             sl.QDA().fit(X, y).mahalanobis(X), expected, rtol=1e-9, atol=1e-12
         )
+
+
+@pytest.mark.parametrize("count", [LONG, 30 * LONG])
+def test_nan_and_infinity_in_long_columns_are_found(count):
+    X, y = blobs(count, 8, 2)
+    gaps = np.arange(count) % 1000 == 0
+    X[gaps, 3] = np.nan
+    table, filled = as_table(X.copy()), np.where(np.isnan(X), np.nanmean(X[:, 3]), X)
+    expected = naive_statistics(np.column_stack([filled, gaps]), y)
+    for given in (table, table.to_pandas()):
+        assert_same_statistics(sl.accumulate(given, y), expected)
+    X[gaps, 3], X[77, 5] = 0, np.inf
+    with pytest.raises(ValueError, match=r"row 77, column f5: the value is inf"):
+        sl.accumulate(as_table(X), y)
