@@ -14,7 +14,6 @@ from streamlda.engine.class_stats import ClassStats
 from streamlda.engine.collecting import with_clip_limits
 from streamlda.engine.covering import covering_sample
 from streamlda.engine.execution import Execution
-from streamlda.engine.machine import single_blas_thread
 from streamlda.errors import InputError, listing, warn
 from streamlda.features.basis import Basis
 from streamlda.features.batch import Batch
@@ -281,9 +280,7 @@ class KernelLDA(MappedDiscriminant):
             # With no penalty the answer is the same in any coordinates, and these round least.
             return solve_linear(moments, options)
         spread = Spread.of(moments, options)
-        # These steps gain little from threads, and stall on them when the cores are shared.
-        with single_blas_thread():
-            normaliser, narrow = normalised(spread, self.basis_.gram())
+        normaliser, narrow = normalised(spread, self.basis_.gram())
         shrinkage = choose_shrinkage(narrow, self._fourth_moment(execution, source), normaliser)
         if isinstance(options.shrinkage, str):
             shrinkage = replace(shrinkage, amount=max(shrinkage.amount, LEAST_SHRINKAGE))
