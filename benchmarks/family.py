@@ -50,16 +50,18 @@ def _documents(workloads):
 
 def _images(workloads):
     X, y = fashion_mnist("train", workloads.pick(60_000, 1000))
-    pixels = pa.FixedSizeListArray.from_arrays(X.astype(np.uint8).ravel(), X.shape[1])
+    pixels = pa.FixedSizeListArray.from_arrays(
+        np.rint(X * 255).astype(np.uint8).ravel(), X.shape[1]
+    )
     table, size = pa.table({"image": pixels, LABEL: y}), workloads.pick(2048, 64)
     usages = []
-    for copies in (2, 6):
+    for copies in (1, 3):
         path = workloads.scratch / f"images-{copies}.parquet"
         pq.write_table(pa.concat_tables([table] * copies), path, row_group_size=10_000)
         options = "--label", LABEL, "--model", "kernel", "--n-basis", str(size)
         usages.append(run_streamlda("fit", path, *options, "-o", workloads.scratch / "kernel.npz"))
     once, thrice = usages
-    work, note = f"KernelLDA, basis of {size:,}, {6 * len(y):,} rows", f"{thrice.seconds:.1f} s"
+    work, note = f"KernelLDA, basis of {size:,}, {3 * len(y):,} rows", f"{thrice.seconds:.1f} s"
     return Result(
         work,
         thrice.megabytes,

@@ -1,6 +1,7 @@
 """Jobs at the far end of each size, through the command. Their data is deleted afterwards."""
 
 import io
+import os
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -45,6 +46,7 @@ def long_log(workloads):
         for before, after in ((0, 10), (10, workloads.pick(100, 20))):
             with open(path, "ab") as file:
                 file.writelines(islice(pieces, after - before))
+                os.fsync(file)
             usages.append(_fit(path, rows * after)[0])
             sizes.append(path.stat().st_size / 1e9)
     (small, large), work = usages, f"streamlda fit, {sizes[1]:.1f} GB of CSV"

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from scipy import sparse
 
 from streamlda.engine.execution import Execution, results_held
 from streamlda.engine.ledger import BLANK, Ledger
@@ -128,7 +127,7 @@ class Accumulator:
         enough = max(WAITING_BYTES, min(2 * size, execution.budget // 16))
         unchecked = trusting and isinstance(design.numbers, Columns)
         reduced: Statistics | None
-        if 2 * design.nbytes >= enough:
+        if 2 * (nbytes := design.nbytes) >= enough:
             reduced = self._merged(self.reduced, self._reduce(design, batch, unchecked))
             waiting, waiting_bytes = self.waiting, self.waiting_bytes
         else:
@@ -137,7 +136,7 @@ class Accumulator:
             if not design.layout.named:
                 check_numbers(design.numbers, batch.place)
             base = self if not self.waiting or self.waiting[0].joins(design) else self.settled()
-            reduced, waiting_bytes = base.reduced, base.waiting_bytes + design.nbytes
+            reduced, waiting_bytes = base.reduced, base.waiting_bytes + nbytes
             waiting = (*base.waiting, _copied(design) if borrowed else design)
         grown = Accumulator(
             self.keeps,
@@ -230,5 +229,5 @@ class Accumulator:
 def _copied(design: Design) -> Design:
     weights = None if design.weights is None else design.weights.copy()
     numbers = design.numbers
-    numbers = numbers.copy() if sparse.issparse(numbers) else np.array(numbers, order="K")
+    numbers = np.array(numbers) if isinstance(numbers, np.ndarray | Columns) else numbers.copy()
     return Design(design.layout, numbers, design.labels, weights, design.holes, design.codes)

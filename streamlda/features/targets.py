@@ -100,7 +100,8 @@ def _from_numpy(y: NDArray) -> Coded:
             codes, np.frombuffer(values.buffers()[1], y.dtype, len(values))
         )
     if y.dtype.kind in "biuf":
-        low, high = y.min().item(), y.max().item()
+        # These cost a fraction of min and max for a short chunk.
+        low, high = y[y.argmin()].item(), y[y.argmax()].item()
         if high - low < max(len(y), 256) and abs(low) < 2**52:
             codes = y.astype(np.intp, copy=False)
             if y.dtype.kind != "f" or (codes == y).all():

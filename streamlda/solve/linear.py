@@ -86,12 +86,13 @@ class LinearSolution:
         means = self.whitened_means - middle
         classes, spreads = _leading_left_vectors(roots * means, self.n_directions)
         mixture = roots * np.divide(classes, spreads, out=np.zeros_like(classes), where=spreads > 0)
-        axes = means.T @ mixture
-        positions = means @ axes
+        # Past _SMALL the vectors come from the Gram matrix, so its rounding costs nothing more.
+        by_gram = _SMALL < len(means) <= means.shape[1]
+        positions = means @ means.T @ mixture if by_gram else means @ (means.T @ mixture)
         away = np.abs(positions) > 1e-6 * np.abs(positions).max(axis=0)
         signs = np.where(positions[away.argmax(axis=0), np.arange(len(spreads))] > 0, -1.0, 1.0)
-        scalings = (self.coefficients - priors @ self.coefficients).T @ mixture
-        return Directions(scalings * signs, spreads**2, middle @ axes * signs, positions * signs)
+        scalings = (self.coefficients - priors @ self.coefficients).T @ (mixture * signs)
+        return Directions(scalings, spreads**2, means @ middle @ mixture * signs, positions * signs)
 
 
 def solve_linear(

@@ -88,7 +88,7 @@ def _signed(codes: Indices) -> Indices:
     if codes.dtype == np.uint32:
         codes = codes.view(np.int32)
     view: NDArray = np.ascontiguousarray(codes, "i8" if codes.itemsize == 8 else "i4").view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 
