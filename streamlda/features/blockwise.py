@@ -160,7 +160,7 @@ class BlockBasis(Basis):
     @cached_property
     def matrix(self) -> Any:
         """The whole map as a sparse (d, size) matrix: the outputs are (x − average) @ matrix."""
-        stacked = sparse.coo_array(sparse.block_diag(self.directions))
+        stacked = sparse.block_diag([sparse.coo_array(part) for part in self.directions], "coo")
         rows = np.concatenate(self.members)[stacked.row]
         return sparse.csr_array((stacked.data, (rows, stacked.col)), (len(self.average), self.size))
 
