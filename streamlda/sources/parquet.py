@@ -73,7 +73,7 @@ class ParquetTable:
             yield whole
             return
         with _opened(self.location) as file:
-            metadata, reader = file.metadata, whole.reader(file)
+            metadata, reader = file.metadata, whole.choose_reader(file)
         step, shared = reader.step, reader.held > min(OWN_READER_BYTES, plan.memory)
         room = 2 * plan.memory * plan.workers
         # Arrow's own threads each keep what they free, which about doubles the reader's memory.
@@ -93,7 +93,7 @@ class ParquetTable:
             if rows < enough and at < len(counts):
                 continue
             size = self.size * (start + rows) // total - self.size * start // total
-            part = replace(whole, size=size, groups=range(first, at), start=start)
+            part = replace(whole, size=size, groups=range(first, at), start=start, reader=reader)
             most = 2 if shared or plan.one_batch or rows == total else GIANT
             if plan.portable:
                 yield part
@@ -131,8 +131,10 @@ class ParquetPart:
     groups: range | None = None
     start: int = 0
     metadata: pq.FileMetaData | None = None
+    # Choosing it looks at every row group, so the parts of a file are given one choice.
+    reader: _Reader | None = None
 
-    def reader(self, file: pq.ParquetFile) -> _Reader:
+    def choose_reader(self, file: pq.ParquetFile) -> _Reader:
         schema, metadata = _flat_schema(file), file.metadata
         types = dict(zip(schema.names, schema.types, strict=True))
         found = require_names(list(self.request.types), schema.names, self.location.name)
@@ -168,7 +170,7 @@ class ParquetPart:
     def chunks(self, on_all_cores: bool = False) -> Iterator[Chunk]:
         name, request = self.location.name, self.request
         with _opened(self.location, metadata=self.metadata) as file:
-            metadata, reader = file.metadata, self.reader(file)
+            metadata, reader = file.metadata, self.reader or self.choose_reader(file)
         groups = range(metadata.num_row_groups) if self.groups is None else self.groups
         with _opened(self.location, metadata=metadata, read_dictionary=reader.dictionaries) as file:
             start = self.start
