@@ -21,10 +21,10 @@ from benchmarks.workloads import LABEL, gaussians, log_chunk
 _megabytes = partial(Result, unit="MB")
 
 
-def _fit(path, rows, *options):
+def _fit(path, rows):
     """Return what the command took and the model, once it is clear that every row was counted."""
     saved = path.with_name("model.npz")
-    usage = run_streamlda("fit", path, "--label", LABEL, *options, "-o", saved)
+    usage = run_streamlda("fit", path, "--label", LABEL, "-o", saved)
     model = sl.load(saved)
     require_close("row counts", model.stats_.n_rows, rows, 0)
     return usage, model

@@ -186,6 +186,4 @@ def _in_use(category: Category) -> tuple[tuple[str | None, ...], Indices]:
     present = list(compress(category.levels, used.tolist()))
     levels = sorted_levels(present)
     index = dict(zip(levels, range(len(levels)), strict=True))
-    lookup = np.zeros(len(used), np.uint32)
-    lookup[used] = list(map(index.__getitem__, present))
-    return levels, recoded(category.codes, lookup)
+    return levels, recoded(category.codes, used, list(map(index.__getitem__, present)))

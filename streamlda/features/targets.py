@@ -125,9 +125,8 @@ def _from_arrow(y: pa.Array, from_text: Callable[[list[str]], NDArray]) -> Coded
     used = codes_in_use(codes, len(values))
     values = values if used.all() else values.filter(used)
     classes = from_text(values.to_pylist()) if is_text(values.type) else values.to_numpy(False)
-    lookup = np.zeros(len(used), np.uint32)
-    distinct, lookup[used] = np.unique(classes, return_inverse=True)
-    return Coded(recoded(codes, lookup), distinct)
+    distinct, ranks = np.unique(classes, return_inverse=True)
+    return Coded(recoded(codes, used, ranks), distinct)
 
 
 def _from_objects(y: NDArray, place: Place) -> Coded:

@@ -74,12 +74,13 @@ def codes_in_use(codes: Indices, size: int) -> NDArray[np.bool_]:
     return used
 
 
-def recoded(codes: Indices, table: Indices) -> NDArray[np.uint32]:
-    """Return `table[codes]`, which NumPy would do through a copy of the codes as int64."""
+def recoded(codes: Indices, used: NDArray[np.bool_], new: Any) -> NDArray[np.uint32]:
+    """Replace the codes that are `used`, from the lowest up, by those in `new`."""
     from streamlda.stats.scans import look_up
 
-    out = np.empty(len(codes), np.uint32)
-    look_up(_signed(codes), table.astype(np.uint32), out)
+    table, out = np.zeros(len(used), np.uint32), np.empty(len(codes), np.uint32)
+    table[used] = new
+    look_up(_signed(codes), table, out)
     return out
 
 

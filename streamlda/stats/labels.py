@@ -34,9 +34,7 @@ class Coded:
         distinct, ranks = values[used], np.arange(np.count_nonzero(used))
         if not in_order:
             distinct, ranks = np.unique(distinct, return_inverse=True)
-        lookup = np.zeros(len(values), np.uint32)
-        lookup[used] = ranks
-        return cls(recoded(codes, lookup), distinct)
+        return cls(recoded(codes, used, ranks), distinct)
 
     @classmethod
     def concatenate(cls, parts: "list[Coded]") -> "Coded":
