@@ -12,11 +12,12 @@ from typing import Any
 from streamlda import storage
 from streamlda.cli.arguments import ESTIMATOR, given
 from streamlda.engine.class_stats import ClassStats
-from streamlda.engine.execution import BATCH_COPIES, SMALLEST_BATCH, Execution
+from streamlda.engine.execution import SMALLEST_BATCH, Execution
 from streamlda.errors import InputError
 from streamlda.models.loading import load
 from streamlda.sources.destinations import check_destination
 from streamlda.sources.listing import format_by_name
+from streamlda.sources.tables import BATCH_COPIES
 
 CONNECT_SECONDS = 10
 

@@ -7,13 +7,11 @@ from typing import Any
 
 from streamlda.engine.machine import available_cores, available_memory
 from streamlda.errors import InputError, MemoryLimitError, quoted, size_text
-from streamlda.sources.tables import Plan
+from streamlda.sources.tables import BATCH_COPIES, Plan
 
 # Python with NumPy, SciPy, Arrow, pandas, Numba and scikit-learn loaded, before any data.
 BASELINE = 320_000_000
 LARGEST_BATCH, SMALLEST_BATCH = 22 << 20, 1 << 20
-# A worker holds a batch as stored, decoded, stacked and ordered, and the next one waits for it.
-BATCH_COPIES = 8
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 

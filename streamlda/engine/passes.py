@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, nullcontext
 from functools import partial
 from itertools import chain, islice
@@ -149,28 +149,38 @@ def _on_threads(
     first = deque(islice(partitions, 2))
     alone = len(first) < 2 or threads == 1
     partitions = chain((first.popleft() for _ in range(len(first))), partitions)
+    # With no threads of ours at work, BLAS may have the cores that the user allows.
+    limit = single_blas_thread() if execution.workers < available_cores() else nullcontext()
     if alone:
-        # With no threads of ours at work, BLAS may have the cores that the user allows.
-        limited = execution.workers < available_cores()
-        with single_blas_thread() if limited else nullcontext():
+        with limit:
             for partition in partitions:
                 yield reduce_partition(partition, reduce)
         return
     stop = threading.Event()
     running: deque[Future[Done[T]]] = deque()
-    pool, wait = ThreadPoolExecutor(threads, "streamlda"), True
+    pool, patient = ThreadPoolExecutor(threads, "streamlda"), True
     with single_blas_thread():
         try:
             for partition in partitions:
                 running.append(pool.submit(reduce_partition, partition, reduce, stop))
+                del partition
+                # A partition may hold its rows, so only one waits for a thread.
+                if len(unfinished := [task for task in running if not task.done()]) > threads:
+                    wait(unfinished, return_when=FIRST_COMPLETED)
+                del unfinished
                 while running and (len(running) > 2 * threads or running[0].done()):
                     yield running.popleft().result()
-            while running:
+            while len(running) > 1:
                 yield running.popleft().result()
+            wait(running)
         except KeyboardInterrupt:
             # A thread may be seconds from the end of a batch, if it is compiling or downloading.
-            wait = False
+            patient = False
             raise
         finally:
             stop.set()
-            pool.shutdown(wait, cancel_futures=True)
+            pool.shutdown(patient, cancel_futures=True)
+    # The threads are done, so the last merge can have every core.
+    with limit:
+        while running:
+            yield running.popleft().result()

@@ -87,7 +87,9 @@ def null_rows(column: pa.Array) -> Indices:
 
     valid = np.frombuffer(column.buffers()[0], np.uint8)
     valid.flags.writeable = False
-    return zero_bits(valid, column.offset, len(column))
+    rows = np.zeros(column.null_count, np.int64)
+    zero_bits(valid, column.offset, len(column), rows)
+    return rows
 
 
 def converted(column: pa.Array, to: pa.DataType, name: object, place: Place, what: str) -> pa.Array:
@@ -220,9 +222,10 @@ def _hours_since_monday(column: pa.Array, name: str, zone: str | None, place: Pl
         column = pc.local_timestamp(column.view(pa.timestamp(unit, zone)))
     ticks = column.view(pa.int64())
     ticks = ticks.fill_null(0) if ticks.null_count else ticks
-    # 1970 began on a Thursday, 72 hours into its week.
-    hours = ticks.to_numpy() // (3600 * TICKS_PER_SECOND[unit]) + 72
-    hours = (hours - hours // 168 * 168).astype(np.int32)
+    # The hours since 1970 fit 32 bits for 245,000 years, and NumPy divides those much faster.
+    hours = (ticks.to_numpy() // (3600 * TICKS_PER_SECOND[unit])).astype(np.int32)
+    hours += 72  # 1970 began on a Thursday.
+    hours -= hours // 168 * 168
     if column.null_count:
         hours[column.is_null().to_numpy(zero_copy_only=False)] = 168
     return hours

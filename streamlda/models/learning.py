@@ -33,7 +33,7 @@ from streamlda.stats.moments import DETAIL, Floats, Keeps
 from streamlda.stats.statistics import Statistics
 
 # The numbers of features that are solved on one thread. Below them BLAS starts none anyway.
-_ONE_THREAD = (16, 256)
+_ONE_THREAD = (16, 512)
 
 _ADVICE = {
     "pooled": "covariances. Accumulate them again in full",

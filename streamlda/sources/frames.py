@@ -133,9 +133,9 @@ def narrowed(frame: Any, names: Sequence[str], where: str) -> Any:
     return frame.iloc[:, [position[name] for name in found.values()]].set_axis(names, axis=1)
 
 
-def batch_rows(plan: Plan, row_bytes: float) -> int:
+def batch_rows(plan: Plan, row_bytes: float, most: int = 1 << 17) -> int:
     """Return a batch's length. An odd one keeps its columns from sharing cache lines' slots."""
-    return int(min(max(plan.batch_bytes / (row_bytes + 16), 1), 1 << 17)) // 48 * 48 + 47
+    return int(min(max(plan.batch_bytes / (row_bytes + 16), 1), most)) // 48 * 48 + 47
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Parquet files, cut into runs of row groups and decoded a batch at a time."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ from streamlda.features.place import Place
 from streamlda.sources.conditions import Condition
 from streamlda.sources.frames import HeldPart, batch_rows, flattened, requested
 from streamlda.sources.location import Location
-from streamlda.sources.tables import FILTERED, Chunk, Request, TablePart
+from streamlda.sources.tables import BATCH_COPIES, FILTERED, Chunk, Request, TablePart
 
 # A file this small is one part, so its footer is read once, by the worker.
 SMALL_FILE = 1 << 20
@@ -86,7 +87,7 @@ class ParquetTable:
             )
         counts = [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
         total = max(sum(counts), 1)
-        enough = step if plan.one_batch else min(8 * step, max(total // (2 * plan.workers), step))
+        enough = step if plan.one_batch else min(4 * step, max(total // (2 * plan.workers), step))
         first = start = rows = 0
         for at, count in enumerate(counts, 1):
             rows += count
@@ -156,16 +157,15 @@ class ParquetPart:
                 held += min(leaf.total_compressed_size + leaf.total_uncompressed_size, COLUMN_BYTES)
                 row_bytes += is_item * 16 * leaf.num_values // group.num_rows
         plan = self.request.plan
-        # A worker's memory covers eight batches, and its reader has to come out of that.
-        room = (2 * plan.memory - min(held, plan.memory * 3 // 2)) // 8
-        # Categories make the statistics large, and longer batches then pay for each merge.
-        size = (
-            plan.batch_bytes * 3 // 2
-            if len(texts) > 1
-            else min(plan.batch_bytes, 100_000 * row_bytes)
-        )
+        # A worker's memory covers its batches, and its reader has to come out of that.
+        room = (2 * plan.memory - min(held, plan.memory * 3 // 2)) // BATCH_COPIES
+        size, most = min(plan.batch_bytes, 100_000 * row_bytes), 1 << 17
+        if plan.views:
+            # Long batches pay for the merge that follows each, which categories make a large one.
+            times, most = (3, 1 << 18) if len(texts) > 1 else (2, most)
+            size = times * plan.batch_bytes
         plan = replace(plan, batch_bytes=min(size, max(room, 1 << 18)))
-        return _Reader(columns, texts, batch_rows(plan, row_bytes), held)
+        return _Reader(columns, texts, batch_rows(plan, row_bytes, most), held)
 
     def chunks(self, on_all_cores: bool = False) -> Iterator[Chunk]:
         name, request = self.location.name, self.request
@@ -180,8 +180,9 @@ class ParquetPart:
                     yield Chunk(request.empty_table(), Place(name, start), {FILTERED: count})
                     start += count
                     continue
-                batches = file.iter_batches(
-                    reader.step, run, reader.columns, use_threads=on_all_cores
+                batches = chain.from_iterable(
+                    file.iter_batches(step, together, reader.columns, use_threads=on_all_cores)
+                    for step, together in _steps(metadata, run, reader.step)
                 )
                 for table in _joined(batches, reader.step):
                     yield Chunk(
@@ -192,6 +193,18 @@ class ParquetPart:
 
 def _stored_bytes(kind: pa.DataType) -> int:
     return max(kind.bit_width // 8, 4) if pa.types.is_primitive(kind) else 16
+
+
+def _steps(
+    metadata: pq.FileMetaData, groups: list[int], step: int
+) -> Iterator[tuple[int, list[int]]]:
+    """Yield batch lengths with their row groups. A long group is cut evenly, with no stub."""
+    counts = {at: metadata.row_group(at).num_rows for at in groups}
+    for is_long, run in groupby(groups, lambda at: counts[at] > step):
+        if is_long:
+            yield from ((math.ceil(counts[at] / math.ceil(counts[at] / step)), [at]) for at in run)
+        else:
+            yield step, list(run)
 
 
 def _joined(batches: Iterator[pa.RecordBatch], step: int) -> Iterator[pa.Table]:

@@ -18,6 +18,9 @@ FILTERED, NOTE = "filtered out", "note: "
 # Put before a column's name, it names the text from which that column was parsed.
 AS_WRITTEN = "\0"
 
+# A worker holds a batch as stored, decoded, stacked and ordered, and the next one waits for it.
+BATCH_COPIES = 8
+
 CATEGORY = pa.dictionary(pa.int32(), pa.string())
 
 # The type that text is parsed to, for each kind of column.
@@ -59,7 +62,7 @@ class Plan:
     workers : how many partitions are worked on at once.
     memory : the bytes that one worker may hold, where a format cannot be read in batches.
     one_batch : each partition's results are held whole, so keep it to about one batch.
-    views : the work on a batch of an array in memory copies little, so it may be longer.
+    views : the work on a batch reads it where it lies, so it may be longer.
     hashes : the pass calls `Batch.hashes`, so rows of different files must be told apart.
     splits : a holdout takes those hashes, so a file's must be the same alone and among others.
     receipts : each file is followed by a batch of no rows and no labels that holds its receipt.

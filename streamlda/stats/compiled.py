@@ -6,7 +6,7 @@ Rows are worked on BLOCK at a time, as float64 in an array of shape (panels, BLO
 j of row r is at [j // PANEL, r, j % PANEL]. Two panels then fit in the fastest cache.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,59 +26,46 @@ from streamlda.stats.lanes import (
     read,
     repeated,
     store,
+    store_turned,
     tile,
 )
 from streamlda.stats.moments import Floats
-from streamlda.stats.sums import DenseSums, Rows, ThinRows, ThinSums
+from streamlda.stats.sums import DenseSums, Notes, Room, Rows, ThinRows, ThinSums
 
 # The rows of a table of columns. A column's type is its index in `columns.TYPES`.
 ADDRESS, STRIDE, TYPE = range(3)
 BLOCK = 512 // LANES
 
 
-class _Notes(NamedTuple):
-    """Each row's levels, class, matrix of products, weight and weight's root, for one block."""
-
-    levels: NDArray[np.uint32]
-    classes: NDArray[np.uint32]
-    matrices: NDArray[np.uint32]
-    weights: Floats
-    roots: Floats
-
-
 @compiled
 def add_rows(
-    rows: Rows, sums: DenseSums, thin: ThinRows, thin_sums: ThinSums, window: int, block: Floats
+    rows: Rows, sums: DenseSums, thin: ThinRows, thin_sums: ThinSums, in_order: bool, room: Room
 ) -> None:
-    """Add the rows to the sums, in order of class within each `window` of rows if that is not 0."""
+    """Add the rows to the sums, `in_order` or else by class within each run of `room.order`."""
     codes, width = rows.codes, sums.centred.shape[1] * LANES
-    span = window or BLOCK
-    order, edges = np.empty(span, np.uint64), np.empty(len(sums.rows) + 1, np.uint64)
-    levels, classes = np.empty((len(thin.offsets), BLOCK), np.uint32), np.empty(BLOCK, np.uint32)
-    matrices = classes if len(sums.products) > 1 else np.zeros(BLOCK, np.uint32)
-    notes = _Notes(levels, classes, matrices, np.ones(BLOCK), np.ones(BLOCK))
-    for first in range(0, len(codes), span):
-        count = min(span, len(codes) - first)
-        if window:
-            _order_by_class(codes, first, count, edges, order)
-        else:
+    order, block, notes = room.order, room.block, room.notes
+    for first in range(0, len(codes), len(order)):
+        count = min(len(order), len(codes) - first)
+        if in_order:
             for r in range(count):
                 order[r] = first + r
+        else:
+            _order_by_class(codes, first, count, room.edges, order)
         for start in range(0, count, BLOCK):
             picked = order[start : min(start + BLOCK, count)]
-            _fill(rows, picked, block)
+            _fill(rows, picked, in_order, block)
+            listed = room.listed[: _list_entries(thin, picked, room.listed)]
             if len(thin.fills):
-                _fill_holes(thin, picked, block)
+                _fill_holes(thin, picked, listed, block)
             _centre(rows, picked, block, notes, sums)
             _add_levels(thin, picked, block, notes, thin_sums)
-            if len(thin.entries):
-                _add_entries(thin, picked, block, notes, thin_sums)
+            _add_entries(thin, picked, listed, block, notes, thin_sums)
             low = 0
             while len(sums.products) and low < len(picked):
                 high = low + 1 if len(sums.products) > 1 else len(picked)
-                while high < len(picked) and classes[high] == classes[low]:
+                while high < len(picked) and notes.classes[high] == notes.classes[low]:
                     high += 1
-                _add_products(block, low, high - low, width, sums.products, matrices[low])
+                _add_products(block, low, high - low, width, sums.products, notes.matrices[low])
                 low = high
 
 
@@ -97,7 +84,7 @@ def _order_by_class(codes: NDArray, first: int, count: int, edges: NDArray, orde
 
 
 @inner
-def _fill(rows: Rows, picked: NDArray, block: Floats) -> None:
+def _fill(rows: Rows, picked: NDArray, in_order: bool, block: Floats) -> None:
     """Copy the rows into the block: adjacent columns, a vector of alike ones, or just one."""
     columns, j = rows.columns, 0
     while j < columns.shape[1]:
@@ -107,7 +94,7 @@ def _fill(rows: Rows, picked: NDArray, block: Floats) -> None:
             for other in range(j, j + LANES):
                 if columns[TYPE, other] != kind or columns[STRIDE, other] != columns[STRIDE, j]:
                     count = 1
-        place = columns, j, count, picked, block
+        place = columns, j, count, picked, in_order, block
         if kind == 0:
             _copy(place, np.float64, 8)
         elif kind == 1:
@@ -127,14 +114,25 @@ def _fill(rows: Rows, picked: NDArray, block: Floats) -> None:
 
 @inner
 def _copy(place: Any, kind: Any, size: int) -> None:
-    columns, j, count, picked, block = place
+    columns, j, count, picked, in_order, block = place
     start, stride = columns[ADDRESS, j], columns[STRIDE, j]
     if count <= LANES:
-        out, starts = _cell(block, 0, j), address(columns, (ADDRESS, j))
+        out, starts, turned = _cell(block, 0, j), address(columns, (ADDRESS, j)), 0
+        if in_order and count == LANES and stride == size:
+            first, turned = np.int64(picked[0]), len(picked) // LANES * LANES
+            # Arrow's columns are all aligned alike, so the cache holds the same rows of only a few.
+            # Hence this fetches the next columns of this block, and not these of the next block.
+            later, ahead = (j + LANES, first)
+            if later + LANES > columns.shape[1]:
+                later, ahead = 0, first + BLOCK
+            for r in range(0, turned, LANES):
+                for other in range(later, later + LANES):
+                    prefetch(columns[ADDRESS, other] + columns[STRIDE, other] * (ahead + r))
+                store_turned(out + 8 * PANEL * r, 8 * PANEL, starts, size * (first + r), kind)
         for other in range(j, j + count):
-            for r in range(0, len(picked), 64 // size):
+            for r in range(turned, len(picked), 64 // size):
                 prefetch(columns[ADDRESS, other] + stride * (np.int64(picked[r]) + BLOCK))
-        for r in range(len(picked)):
+        for r in range(turned, len(picked)):
             offset = stride * np.int64(picked[r])
             if count == 1:
                 store(out + 8 * PANEL * r, read(start + offset, kind))
@@ -158,14 +156,24 @@ def _cell(block: Floats, r: int, j: int) -> int:
 
 
 @inner
-def _fill_holes(thin: ThinRows, picked: NDArray, block: Floats) -> None:
-    for r in range(len(picked)):
+def _list_entries(thin: ThinRows, picked: NDArray, listed: NDArray) -> int:
+    """List and count the block's rows that have entries, with no branch to guess wrong."""
+    count = 0
+    for r in range(len(picked) if len(thin.entries) else 0):
+        listed[count] = r
+        count += thin.edges[picked[r] + np.uint64(1)] > thin.edges[picked[r]]
+    return count
+
+
+@inner
+def _fill_holes(thin: ThinRows, picked: NDArray, listed: NDArray, block: Floats) -> None:
+    for r in listed:
         for e in range(thin.edges[picked[r]], thin.edges[picked[r] + np.uint64(1)]):
             store(_cell(block, r, thin.flagged[thin.indices[e]]), thin.fills[thin.indices[e]])
 
 
 @inner
-def _centre(rows: Rows, picked: NDArray, block: Floats, notes: _Notes, sums: DenseSums) -> None:
+def _centre(rows: Rows, picked: NDArray, block: Floats, notes: Notes, sums: DenseSums) -> None:
     """Replace each row x by √w (x − origin), and add up all but the products."""
     codes, weights, vectors = rows.codes, rows.weights, sums.centred.shape[1]
     for r in range(len(picked)):
@@ -229,7 +237,7 @@ def _add_tile(a: int, b: int, count: int, vectors: int, out: int, step: int) -> 
 
 @inner
 def _add_levels(
-    thin: ThinRows, picked: NDArray, block: Floats, notes: _Notes, sums: ThinSums
+    thin: ThinRows, picked: NDArray, block: Floats, notes: Notes, sums: ThinSums
 ) -> None:
     levels, classes, matrices, weights, roots = notes
     for c in range(len(levels)):
@@ -252,7 +260,7 @@ def _add_levels(
 
 
 @inner
-def _add_pairs(notes: _Notes, count: int, gram: Floats) -> None:
+def _add_pairs(notes: Notes, count: int, gram: Floats) -> None:
     """Three pairs of categories at a time: few tables are in use, and no sum waits for its last."""
     levels, size = notes.levels, len(notes.levels)
     for c in range(size - 1):
@@ -275,11 +283,11 @@ def _add_one(at: int, value: float) -> None:
 
 @inner
 def _add_entries(
-    thin: ThinRows, picked: NDArray, block: Floats, notes: _Notes, sums: ThinSums
+    thin: ThinRows, picked: NDArray, listed: NDArray, block: Floats, notes: Notes, sums: ThinSums
 ) -> None:
     levels, classes, matrices, weights, roots = notes
     indices, entries = thin.indices, thin.entries
-    for r in range(len(picked)):
+    for r in listed:
         k, g, stop = classes[r], matrices[r], thin.edges[picked[r] + np.uint64(1)]
         for e in range(thin.edges[picked[r]], stop):
             own, factor = indices[e], weights[r] * entries[e]

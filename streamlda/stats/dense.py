@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from streamlda.stats.columns import Columns, column_table, plain
 from streamlda.stats.moments import Floats, Indices, Keeps, KeptRows, Moments, two_sum
-from streamlda.stats.sums import DenseSums, Rows, ThinSums, aligned_zeros
+from streamlda.stats.sums import DenseSums, Room, Rows, ThinSums, aligned_zeros
 from streamlda.stats.thin import NO_ROWS, Thin, with_thin
 
 # Rows are put in order of class this many bytes at a time, so that they are fetched only once.
@@ -40,8 +40,10 @@ def reduce_rows(
     if matrices > 1 or 24 * n_classes * padded > WINDOW_BYTES:
         window = min(max(WINDOW_BYTES * count // (X.nbytes + 8 * count), BLOCK * n_classes), count)
     rows = Rows(table, adjacent, plain(codes, np.uint32), plain(weights, float))
-    thin_rows, size = (NO_ROWS, 0) if thin is None else (thin.rows(X), thin.edges[-1])
+    thin = thin and thin.with_joints(count // max(matrices, 1))
+    thin_rows, size = (NO_ROWS, 0) if thin is None else (thin.rows(X), thin.n_slots)
     block = aligned_zeros(panels, BLOCK + 2, PANEL)
+    room = Room.around(block, window or BLOCK, n_classes, len(thin_rows.offsets), matrices > 1)
     # A row of the class as its origin makes a constant column exactly zero.
     means = np.full((n_classes, padded), np.nan)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -57,7 +59,7 @@ def reduce_rows(
                 np.zeros((matrices, size, size)),
             )
             dense_sums = DenseSums(counts, totals, centred, upper)
-            add_rows(rows, dense_sums, thin_rows, thin_sums, window, block)
+            add_rows(rows, dense_sums, thin_rows, thin_sums, not window, room)
             origins, sums, raw = np.moveaxis(centred, 2, 0).reshape(3, n_classes, padded)
             shifts = sums / totals[:, None]
             pull = shifts * np.sqrt(totals)[:, None]
@@ -76,7 +78,7 @@ def reduce_rows(
             for half, whole in zip(upper, products.reshape(matrices, width, width), strict=True):
                 mirror_less(half, whole)
         moments = Moments(keeps, counts, totals, means, residues, squares, products)
-        return moments if thin is None else with_thin(moments, shifts, thin.edges, thin_sums)
+        return moments if thin is None else with_thin(moments, shifts, thin, thin_sums)
 
 
 def keep_rows(moments: Moments, X: NDArray, codes: Indices, weights: Floats | None) -> KeptRows:

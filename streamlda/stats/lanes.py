@@ -20,7 +20,9 @@ LANES = 8 if "+avx512f" in codegen.get_host_cpu_features() else 4
 TILE, PANEL = 4, 3 * LANES
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
-_OPTIONS: Any = {"nogil": True, "error_model": "numpy"}
+_ORDER = ir.VectorType(ir.IntType(32), LANES)
+# Without its runtime Numba cannot allocate, but skips an atomic count at each use of an array.
+_OPTIONS: Any = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 # Callers leave out an intrinsic's first argument, which its annotations cannot say.
 _intrinsic: Callable[[Any], Any] = extending.intrinsic
@@ -92,6 +94,13 @@ def read(typing: Any, at: Any, kind: Any) -> Any:
 
 
 def _as_floats(builder: Any, values: Any, number: Any) -> Any:
+    if number == types.int64 and LANES == 4:
+        # AVX2 cannot convert these. Each half is exact as the low bits of a large power of two.
+        words = values.type
+        low = builder.or_(builder.and_(values, words(2**32 - 1)), words(0x4330 << 48))
+        high = builder.xor(builder.lshr(values, words(32)), words(0x4530 << 48 | 1 << 31))
+        high = builder.fsub(builder.bitcast(high, _VECTOR), _VECTOR(2.0**84 + 2.0**63 + 2.0**52))
+        return builder.fadd(high, builder.bitcast(low, _VECTOR))
     if number in types.integer_domain:
         return (builder.sitofp if number.signed else builder.uitofp)(values, _VECTOR)
     return builder.fpext(values, _VECTOR)
@@ -128,6 +137,36 @@ def load_across(typing: Any, starts: Any, offset: Any, kind: Any) -> Any:
         return _as_floats(builder, _joined(builder, numbers), kind.instance_type)
 
     return _LANES(types.int64, types.int64, kind), emit
+
+
+@_intrinsic
+def store_turned(typing: Any, at: Any, step: Any, starts: Any, offset: Any, kind: Any) -> Any:
+    """Store what `load_across` gives for LANES neighbouring offsets, `step` bytes apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        at, step, starts, offset, _ = arguments
+        word, vector = ir.IntType(64), ir.VectorType(context.get_data_type(number), LANES)
+        rows = []
+        for lane in range(LANES):
+            start = _fetch(builder, builder.add(starts, word(8 * lane)), word)
+            values = _fetch(builder, builder.add(start, offset), vector)
+            rows.append(_as_floats(builder, values, number))
+        # Each round swaps one bit of the row's number with the same bit of the lane's.
+        for bit in (1 << power for power in range(LANES.bit_length() - 1)):
+            rows = [
+                builder.shuffle_vector(
+                    rows[row & ~bit],
+                    rows[row | bit],
+                    _ORDER([n & ~bit | row & bit | LANES * bool(n & bit) for n in range(LANES)]),
+                )
+                for row in range(LANES)
+            ]
+        for values in rows:
+            builder.store(values, builder.inttoptr(at, _VECTOR.as_pointer()), align=1)
+            at = builder.add(at, step)
+
+    number = kind.instance_type
+    return types.none(*[types.int64] * 4, kind), emit
 
 
 @inner

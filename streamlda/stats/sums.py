@@ -51,7 +51,7 @@ class ThinRows(NamedTuple):
 
     codes: NDArray[np.int64]
     offsets: NDArray[np.uint64]
-    edges: NDArray[np.uint64]
+    edges: NDArray[np.uint32]
     indices: NDArray[np.uint32]
     entries: Floats
     flagged: NDArray[np.uint32]
@@ -59,12 +59,50 @@ class ThinRows(NamedTuple):
 
 
 class ThinSums(NamedTuple):
-    """Σ w t and (but for levels) w t² by class; w t rᵀ by panel; w t tᵀ above the diagonal."""
+    """Σ w t and (but for levels) w t² by class; w t rᵀ by panel; w t tᵀ with each pair once."""
 
     sums: Floats
     squares: Floats
     cross: Floats
     gram: Floats
+
+
+class Notes(NamedTuple):
+    """Each row's levels, class, matrix of products, weight and weight's root, for one block."""
+
+    levels: NDArray[np.uint32]
+    classes: NDArray[np.uint32]
+    matrices: NDArray[np.uint32]
+    weights: Floats
+    roots: Floats
+
+
+class Room(NamedTuple):
+    """The loop's working memory, as it allocates none.
+
+    Attributes
+    ----------
+    order, edges : a run of rows in the order that they are added, and where each class starts.
+    listed : the rows of the block that have entries in the CSR matrix.
+    """
+
+    block: Floats
+    notes: Notes
+    order: NDArray[np.uint64]
+    edges: NDArray[np.uint64]
+    listed: NDArray[np.uint32]
+
+    @classmethod
+    def around(
+        cls, block: Floats, run: int, n_classes: int, n_categories: int, per_class: bool
+    ) -> "Room":
+        rows = block.shape[1]
+        classes, zeros, listed = np.zeros((3, rows), np.uint32)
+        levels, ones = np.empty((n_categories, rows), np.uint32), np.ones((2, rows))
+        notes = Notes(levels, classes, classes if per_class else zeros, *ones)
+        return cls(
+            block, notes, np.empty(run, np.uint64), np.empty(n_classes + 1, np.uint64), listed
+        )
 
 
 def aligned_zeros(*shape: int) -> Floats:

@@ -4,8 +4,10 @@ They are never densified. A row costs the square of its entries, so the time fol
 and not their levels.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -17,38 +19,101 @@ from streamlda.stats.columns import Columns, plain
 from streamlda.stats.moments import Floats, Indices, Moments
 from streamlda.stats.sums import ThinRows, ThinSums
 
-_TYPES = ("i8", "u8", "u8", "u4", "f8", "u4", "f8")
+# A row costs the square of its categories, so small ones are joined into one of up to this size.
+MOST_COMBINATIONS = 128
+
+_TYPES = ("i8", "u8", "u4", "u4", "f8", "u4", "f8")
 NO_ROWS = ThinRows(*(np.zeros(0, kind) for kind in _TYPES))
 
 
 def flag_matrix(holes: Sequence[Indices], count: int) -> Any:
     """Return the sparse (count, len(holes)) matrix with ones at the given rows of each column."""
-    edges = np.cumsum([0, *map(len, holes)])
-    entries = (np.ones(edges[-1]), np.concatenate(holes), edges)
+    edges = np.cumsum([0, *map(len, holes)], dtype=np.int32)
+    entries = (np.ones(edges[-1]), np.concatenate(holes, dtype=np.int32), edges)
     return sparse.csc_array(entries, shape=(count, len(holes)))
 
 
 @dataclass(frozen=True)
 class Thin:
-    """The columns of a sparse matrix, then the levels of categories with contiguous codes."""
+    """The columns of a sparse matrix, then the levels of categories with contiguous codes.
+
+    Each of the `joints` lists categories that are summed as one, with a level for each of their
+    combinations. Those levels have slots of their own in the sums, after the features.
+    """
 
     loose: Any
     codes: tuple[NDArray[np.uint32], ...]
     sizes: list[int]
+    joints: tuple[list[int], ...] = ()
 
     @property
     def edges(self) -> list[int]:
         """Where each category's levels start among the features, and where the last ones end."""
         return list(accumulate([self.loose.shape[1], *self.sizes]))
 
+    @property
+    def n_slots(self) -> int:
+        return self._joint_edges[-1]
+
+    @property
+    def _joint_edges(self) -> list[int]:
+        return list(accumulate([self.edges[-1], *map(self._combinations, self.joints)]))
+
+    def _combinations(self, joint: list[int]) -> int:
+        return math.prod(self.sizes[c] for c in joint)
+
+    def with_joints(self, n_rows: int) -> "Thin":
+        """Join small categories, as far as the rows in each matrix of sums pay for more slots."""
+        most = min(math.isqrt(n_rows) // 2, MOST_COMBINATIONS)
+        joints: list[list[int]] = []
+        for c in np.argsort(self.sizes, kind="stable").tolist():
+            if not joints or self._combinations([*joints[-1], c]) > most:
+                joints.append([])
+            joints[-1].append(c)
+        return replace(self, joints=tuple(joint for joint in joints if len(joint) > 1))
+
+    @cached_property
+    def _summed(self) -> list[tuple[int, NDArray[np.uint32]]]:
+        """The first slot and the codes of each joint, and of each category that is in none."""
+        summed = []
+        for (first, *others), offset in zip(self.joints, self._joint_edges, strict=False):
+            code = self.codes[first].copy()
+            for c in others:
+                code *= self.sizes[c]
+                code += self.codes[c]
+            summed.append((offset, code))
+        alone = sorted(set(range(len(self.codes))).difference(*self.joints))
+        return summed + [(self.edges[c], self.codes[c]) for c in alone]
+
     def rows(self, beside: NDArray | Columns) -> ThinRows:
         """Return them for the compiled loop. The matrix flags any holes that `beside` has."""
         loose, holes = self.loose.tocsr(), beside.holes if isinstance(beside, Columns) else {}
-        addresses = [code.ctypes.data for code in self.codes]
-        parts = addresses, self.edges[:-1], loose.indptr, loose.indices, loose.data
+        addresses = [code.ctypes.data for _, code in self._summed]
+        offsets = [offset for offset, _ in self._summed]
+        index = (np.asarray(a, np.int32).view(np.uint32) for a in (loose.indptr, loose.indices))
+        parts = addresses, offsets, *index, loose.data
         return ThinRows(
             *map(plain, (*parts, [*holes], [fill for _, fill in holes.values()]), _TYPES)
         )
+
+    def by_feature(self, found: ThinSums) -> ThinSums:
+        """Add each combination's sums to those of its levels, in place, and drop its slot."""
+        sums, squares, cross, gram = found
+        edges, joint_edges = self.edges, self._joint_edges
+        for joint, (low, high) in zip(self.joints, pairwise(joint_edges), strict=True):
+            slots, sizes = np.arange(low, high), [self.sizes[c] for c in joint]
+            levels = np.concatenate([np.arange(edges[c], edges[c + 1]) for c in joint])
+            codes = np.unravel_index(slots - low, sizes)
+            members = np.hstack([np.eye(n)[code] for n, code in zip(sizes, codes, strict=True)])
+            own = sums[:, low:high]
+            sums[:, levels] += own @ members
+            cross[:, :, levels] += members.T @ cross[:, :, low:high]
+            # Half, since `gram` is added to its transpose.
+            gram[:, slots, slots] = (own if len(gram) > 1 else own.sum(axis=0)) / 2
+            gram[:, :, levels] += gram[:, :, low:high] @ members
+            gram[:, levels] += members.T @ gram[:, low:high]
+        kept = slice(edges[-1])
+        return ThinSums(sums[:, kept], squares[:, kept], cross[:, :, kept], gram[:, kept, kept])
 
     def dense(self) -> Floats:
         full = np.pad(self.loose.toarray(), [(0, 0), (0, sum(self.sizes))])
@@ -57,9 +122,9 @@ class Thin:
         return full
 
 
-def with_thin(moments: Moments, shifts: Floats, edges: list[int], found: ThinSums) -> Moments:
+def with_thin(moments: Moments, shifts: Floats, thin: Thin, found: ThinSums) -> Moments:
     """Extend the moments of the dense features, whose means are `shifts` from their origins."""
-    sums, raw, cross, gram = found
+    (sums, raw, cross, gram), edges = thin.by_feature(found), thin.edges
     (matrices, panels, size, lanes), width = cross.shape, moments.n_features
     cross = cross.swapaxes(1, 2).reshape(matrices, size, panels * lanes)[:, :, :width]
     raw[:, edges[0] :] = sums[:, edges[0] :]

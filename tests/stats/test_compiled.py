@@ -13,6 +13,7 @@ from scipy import sparse
 import streamlda as sl
 from streamlda.features.columns import null_rows
 from streamlda.features.numbers import LONG
+from streamlda.stats.columns import codes_in_use
 from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
 
 TYPES = ["f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1", "?"]
@@ -47,12 +48,28 @@ def test_every_type_in_every_layout(layout):
         assert_both_kinds_match(LAYOUTS[layout](X), X, y)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_long_integers_round_as_numpy_rounds_them(layout):
+    rng = np.random.default_rng(0)
+    X = rng.integers(-(2**63), 2**63, (64, 16)) >> np.arange(64)[:, None]
+    X[0, :6] = -(2**63), 2**63 - 1, 2**53 + 1, 2**32, -(2**32), 2**31
+    # Each row is a class of its own, so the means are the rows.
+    means = sl.accumulate(LAYOUTS[layout](X), np.arange(64)).means
+    np.testing.assert_array_equal(means, X.astype(float))
+
+
+def test_a_code_outside_its_dictionary_is_refused_wherever_it_stands():
+    for bad in (-1, 3):
+        with pytest.raises(IndexError):
+            codes_in_use(np.array([0, 1, 2] * 50 + [bad], np.int32), 3)
+
+
 def test_thousands_of_classes_are_put_in_order():
     X, y = blobs(9000, 9, 3000)
     assert_same_statistics(sl.accumulate(X, y), naive_statistics(X, y), 1e-12)
 
 
-@pytest.mark.parametrize("n_categories", [0, 1, 2, 5])
+@pytest.mark.parametrize("n_categories", [0, 1, 2, 5, 9])
 def test_a_long_table_of_mixed_types_with_gaps_and_categories(n_categories):
     rng, count = np.random.default_rng(n_categories), LONG + 77
     y, columns, values, flags, levels = rng.integers(3, size=count), {}, [], [], []
@@ -70,6 +87,8 @@ def test_a_long_table_of_mixed_types_with_gaps_and_categories(n_categories):
         levels += [codes == level for level in range(c + 2)]
     X = np.column_stack([*values, *flags, *levels])
     assert_both_kinds_match(pa.table(columns), X, y, w)
+    variances = sl.accumulate(pa.table(columns), y, w, diagonal=True).moments.squares.sum(axis=0)
+    np.testing.assert_allclose(variances, naive_statistics(X, y, w).scatter.diagonal(), 1e-11)
 
 
 def test_sparse_entries_may_be_unsorted_and_repeated():
