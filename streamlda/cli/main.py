@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from streamlda.cli.arguments import parse
@@ -38,12 +39,23 @@ def run() -> int:
     return status
 
 
+class _Deferred(ModuleType):
+    """Stands in for a module until something is asked of it. `LazyLoader` would load on import."""
+
+    def __getattr__(self, name: str) -> Any:
+        if sys.modules.get(self.__name__) is self:
+            sys.modules.pop(self.__name__, None)
+        return getattr(import_module(self.__name__), name)
+
+
 @contextmanager
 def _loading_quickly() -> Iterator[None]:
     gc.disable()
     if sys.platform == "linux" and platform.machine() == "x86_64":
         # Arrow's default allocator holds on to over 100 MB more.
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
+    # scikit-learn imports it for functions that no command calls, and it takes half a second.
+    sys.modules.setdefault("scipy.stats", _Deferred("scipy.stats"))
     import_module("streamlda.models.lda")
     yield
     gc.freeze()

@@ -34,6 +34,7 @@ class Reduction:
         total = self.empty
         for batch in batches:
             total = total.add(batch, self.execution)
+            del batch
         return total.settled()
 
     def merge(self, first: Accumulator, second: Accumulator) -> Accumulator:

@@ -138,6 +138,7 @@ def reduce_partition(
             if stop is not None and stop.is_set():
                 raise InterruptedError
             yield batch
+            del batch
 
     return Done(1, partition.size, reduce(batches()))
 

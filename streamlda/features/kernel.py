@@ -52,13 +52,18 @@ class KernelBasis(Basis):
     def size(self) -> int:
         return len(self.centres)
 
+    @property
+    def _padded(self) -> Floats:
+        """The centres, then some zeros: BLAS is slow to write rows of a large power of two."""
+        return np.pad(self.centres, [(0, 8 * (self.size % 256 == 0)), (0, 0)])
+
     @cached_property
     def _columns(self) -> Floats:
-        return np.ascontiguousarray((self.centres * self.scale).T)
+        return np.ascontiguousarray((self._padded * self.scale).T)
 
     @cached_property
     def _lengths(self) -> Floats:
-        return squared_lengths(self.centres)
+        return squared_lengths(self._padded)
 
     @cached_property
     def _origin_products(self) -> Floats:
@@ -70,21 +75,23 @@ class KernelBasis(Basis):
             rows = rows.astype(float, copy=False)
             products = rows @ self._columns - self._origin_products
             lengths = rows.multiply(rows) @ squares - 2 * (rows @ (self.origin * squares))
-            return self._values(products, lengths + self.origin**2 @ squares)
-        rows = block.centred(self.origin)
-        products = rows @ self._columns
-        return self._values(products, np.square(rows, out=rows) @ squares)
+            lengths += self.origin**2 @ squares
+        else:
+            rows = block.centred(self.origin)
+            products = rows @ self._columns
+            lengths = np.square(rows, out=rows) @ squares
+        return self._values(products, lengths)[:, : self.size]
 
     def gram(self) -> Floats:
         """Return the kernel between the centres, (m, m)."""
-        return self._values(self.centres @ self.centres.T, self._lengths)
+        return self._values(self.centres @ self.centres.T, self._lengths[: self.size])
 
     def _values(self, products: Floats, lengths: Floats) -> Floats:
         """Turn the products u·v into kernel values, given each row's |u|²."""
         gamma = self.kernel.gamma
         assert gamma is not None
         if self.kernel.name == "rbf":
-            products -= self._lengths / 2
+            products -= self._lengths[: products.shape[1]] / 2
             products -= lengths[:, None] / 2
             products *= 2 * gamma
             return np.exp(np.minimum(products, 0, out=products), out=products)

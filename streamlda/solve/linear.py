@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import eigh
 
 from streamlda.solve.components import reduced
 from streamlda.solve.decisions import log_priors
@@ -133,7 +132,7 @@ def _leading_left_vectors(matrix: Floats, count: int) -> tuple[Floats, Floats]:
         return vectors[:, :count], values[:count] * (values[:count] > 1e-11 * values[0])
     tall = matrix.shape[0] > matrix.shape[1]
     gram = matrix.T @ matrix if tall else matrix @ matrix.T
-    squares, vectors = eigh(gram.T, driver="evd", overwrite_a=True, check_finite=False)
+    squares, vectors = np.linalg.eigh(gram)
     squares, vectors = squares[::-1][:count], np.ascontiguousarray(vectors[:, ::-1][:, :count])
     values = np.sqrt(squares * (squares > len(gram) * EPSILON * squares.max(initial=0)))
     if tall:

@@ -28,8 +28,9 @@ def normalised(spread: Spread, gram: Floats) -> tuple[Floats, Spread]:
     For kernel values, this gives the statistics of Nyström's features without mapping any row.
     """
     factor = definite_cholesky(gram.T)
-    scatter = np.tril(lapack.dsygst(spread.moments.scatter().T, factor, lower=1)[0])
-    scatter += np.tril(scatter, -1).T
+    scatter = lapack.dsygst(spread.moments.scatter().T, factor, lower=1)[0].T
+    for j in range(len(scatter)):
+        scatter[j, :j] = scatter[:j, j]
     basis = lapack.dtrtri(factor, lower=1, overwrite_c=1)[0].T
     return basis, spread_along(spread, basis, scatter, spread.options)
 

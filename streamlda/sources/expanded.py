@@ -1,5 +1,6 @@
 """A source whose rows grow into many more numbers, such as kernel values."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -11,6 +12,7 @@ from streamlda.sources.tables import Plan
 # Statistics of fewer features than this are quick to merge, however short the partitions are.
 _COSTLY = 256
 _MOST_IN_A_BUNDLE = 16
+_MATRICES_IN_A_BATCH = 5
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,19 @@ class ExpandedSource(MappedSource):
         if inner.is_sparse and inner.n_rows and inner.size:
             # A sparse batch is measured by what it stores.
             columns = min(columns, inner.size // inner.n_rows // 4)
+        if plan.views:
+            # Rows are summed once they outweigh the statistics. Shorter batches would be copied.
+            size = min(_MATRICES_IN_A_BATCH * 8 * self.n_features**2, plan.memory // 4)
+            plan = replace(plan, batch_bytes=max(plan.batch_bytes, size))
         return plan.widened(columns, self.n_features)
 
     def partitions(self, plan: Plan) -> Iterator[Partition]:
         most = _MOST_IN_A_BUNDLE if self.n_features >= _COSTLY and not plan.one_batch else 1
         held, enough = Bundle(()), 4 * self._narrowed(plan).batch_bytes
+        if self.size:
+            # Equal shares, so that no worker is left with the last bundle alone.
+            rounds = math.ceil(self.size / (enough * plan.workers))
+            enough = int(0.9 * self.size / (rounds * plan.workers))
         for part in super().partitions(plan):
             held = replace(held, parts=(*held.parts, part))
             if len(held.parts) == most or held.size >= enough:

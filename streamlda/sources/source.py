@@ -153,6 +153,7 @@ class MappedPartition:
         for batch in self.inner.batches():
             changed = self.change(batch) if len(batch) or not batch.receipts else batch
             yield replace(changed, receipts=batch.receipts) if batch.receipts else changed
+            del changed
 
 
 @dataclass(frozen=True, repr=False)

@@ -319,8 +319,13 @@ def _add_panel_row(at: int, values: Any) -> None:
 
 @compiled
 def mirror_less(upper: Floats, out: Floats) -> None:
-    """Replace the symmetric `out` by U − out, where U is symmetric and `upper` has its top half."""
-    for top in range(0, len(out), 16):
-        for j in range(top, len(out)):
-            for i in range(top, min(top + 16, j + 1)):
-                out[i, j] = out[j, i] = upper[i, j] - out[i, j]
+    """Replace the symmetric `out` by U − out. `upper` has U's top half, and is overwritten."""
+    size, band = len(out), 32
+    for top in range(0, size, band):
+        for i in range(top, min(top + band, size)):
+            for j in range(np.uint64(i), np.uint64(size)):
+                out[i, j] = upper[i, j] = upper[i, j] - out[i, j]
+        # Down the columns of `upper`, whose padded rows do not compete for slots in the cache.
+        for j in range(top, size):
+            for i in range(np.uint64(top), np.uint64(min(top + band, j))):
+                out[j, i] = upper[i, j]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamlda.stats.columns import Columns, column_table, plain
-from streamlda.stats.moments import Floats, Indices, Keeps, KeptRows, Moments, two_sum
+from streamlda.stats.moments import WIDE, Floats, Indices, Keeps, KeptRows, Moments, two_sum
 from streamlda.stats.sums import DenseSums, Room, Rows, ThinSums, aligned_zeros
 from streamlda.stats.thin import NO_ROWS, Thin, with_thin
 
@@ -16,6 +16,7 @@ WINDOW_BYTES = 1 << 18
 # Centring on a row, not the mean, costs digits if that row is an outlier. Past this ratio of the
 # squares about the row to those about the mean, the batch is done again about the mean.
 CANCELLATION = 1e3
+_NEGLIGIBLE = np.finfo(float).eps / 4
 
 
 def reduce_rows(
@@ -46,17 +47,19 @@ def reduce_rows(
     room = Room.around(block, window or BLOCK, n_classes, len(thin_rows.offsets), matrices > 1)
     # A row of the class as its origin makes a constant column exactly zero.
     means = np.full((n_classes, padded), np.nan)
+    # With many classes and features, finding the means first costs less than correcting for them.
+    means_first = keeps == "pooled" and width >= WIDE and n_classes * width > 100 * count
     with np.errstate(invalid="ignore", over="ignore"):
-        for _ in range(2):
+        for summed in (0 if means_first else matrices, matrices):
             centred = aligned_zeros(n_classes, padded // LANES, 3, LANES)
             centred[:, :, 0] = means.reshape(n_classes, -1, LANES)
             counts, totals = np.zeros(n_classes, np.int64), np.zeros(n_classes)
-            upper = aligned_zeros(matrices, padded, padded + 8 * (padded % 64 == 0))
+            upper = aligned_zeros(summed, padded, padded + 8 * (padded % 64 == 0))
             thin_sums = ThinSums(
                 np.zeros((n_classes, size)),
                 np.zeros((n_classes, size)),
-                aligned_zeros(matrices, panels, size, PANEL),
-                np.zeros((matrices, size, size)),
+                aligned_zeros(summed, panels, size, PANEL),
+                np.zeros((summed, size, size)),
             )
             dense_sums = DenseSums(counts, totals, centred, upper)
             add_rows(rows, dense_sums, thin_rows, thin_sums, not window, room)
@@ -66,14 +69,17 @@ def reduce_rows(
             squares = np.maximum(raw - pull**2, 0)
             means, residues = two_sum(origins, shifts)
             lost = raw - CANCELLATION * squares
-            if not ((lost if keeps == "per_class" else lost.sum(axis=0)) > 0).any():
+            lost = lost if keeps == "per_class" else lost.sum(axis=0)
+            if summed == matrices and not (lost > 0).any():
                 break
         found = means, residues, squares, shifts, pull
         means, residues, squares, shifts, pull = (np.ascontiguousarray(a[:, :width]) for a in found)
         products = None
         if keeps != "diagonal":
+            if means_first and ((pull**2).sum(axis=0) <= _NEGLIGIBLE * squares.sum(axis=0)).all():
+                pull = pull[:0]
             # NumPy halves the arithmetic for an array times itself, but is slow to mirror it.
-            twin = pull.copy() if n_classes < 256 else pull
+            twin = pull.copy() if len(pull) < 256 else pull
             products = pull.T @ twin if keeps == "pooled" else pull[:, :, None] * pull[:, None, :]
             for half, whole in zip(upper, products.reshape(matrices, width, width), strict=True):
                 mirror_less(half, whole)

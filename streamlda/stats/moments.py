@@ -75,7 +75,8 @@ class Moments:
         """
         shares = self.weights if shares is None else shares
         first = self.means[np.argmax(shares)]
-        centre = first + (shares / shares.sum()) @ (self.means - first)
+        # Not `@`: it would leave NumPy's BLAS threads spinning while SciPy's start on the solve.
+        centre = first + np.einsum("k,kd->d", shares / shares.sum(), self.means - first)
         return centre, (self.means - centre) + self.residues
 
     def scatter(self) -> Floats:
