@@ -133,11 +133,13 @@ class Accumulator:
         else:
             if unchecked and not all(map(surely_usable, design.numbers.filled())):
                 raise _NotFinite
+            # Copied first, as the check is then of numbers in the cache.
+            design = _copied(design) if borrowed else design
             if not design.layout.named:
                 check_numbers(design.numbers, batch.place)
             base = self if not self.waiting or self.waiting[0].joins(design) else self.settled()
             reduced, waiting_bytes = base.reduced, base.waiting_bytes + nbytes
-            waiting = (*base.waiting, _copied(design) if borrowed else design)
+            waiting = (*base.waiting, design)
         grown = Accumulator(
             self.keeps,
             self.encoder,

@@ -18,6 +18,8 @@ from streamlda.stats.moments import Floats
 
 # Up to this many fractional values pass as classes, such as ratings of 0.5 to 5.
 MOST_FRACTIONAL_CLASSES = 20
+# For this many labels, the number of calls matters more than the work on each label.
+_SHORT = 4096
 
 
 def code_labels(
@@ -106,8 +108,11 @@ def _from_numpy(y: NDArray) -> Coded:
             codes = y.astype(np.intp, copy=False)
             if y.dtype.kind != "f" or (codes == y).all():
                 values = np.arange(int(low), int(high) + 1).astype(y.dtype)
-                return Coded.from_dictionary(codes - int(low) if low else codes, values)
-    if y.dtype.kind in "iuf" and len(y) > 4096 and y.dtype.isnative and y.itemsize in (4, 8):
+                codes = codes - int(low) if low else codes
+                if len(y) <= _SHORT and np.count_nonzero(np.bincount(codes)) == len(values):
+                    return Coded(codes.astype(np.uint32), values)
+                return Coded.from_dictionary(codes, values)
+    if y.dtype.kind in "iuf" and len(y) > _SHORT and y.dtype.isnative and y.itemsize in (4, 8):
         codes, values = dictionary_codes(pa.array(y))
         return Coded.from_dictionary(codes, values.to_numpy())
     values, codes = np.unique(y, return_inverse=True)

@@ -123,7 +123,9 @@ def locate(values: NDArray, classes: NDArray) -> Indices:
 
 
 def _same(a: NDArray, b: NDArray) -> bool:
-    return a is b or (a.dtype == b.dtype and a.shape == b.shape and not np.count_nonzero(a != b))
+    if a is b or a.dtype != b.dtype or a.shape != b.shape:
+        return a is b
+    return a.tobytes() == b.tobytes() if a.dtype.kind in "biu" else not np.count_nonzero(a != b)
 
 
 def _is_text(values: NDArray) -> bool:
