@@ -24,7 +24,7 @@ from streamlda.sources.text.cells import (
 )
 from streamlda.sources.text.header import Header, is_value, split_fields
 from streamlda.sources.text.inference import Column, infer_columns
-from streamlda.sources.text.records import QUOTE, Records, as_mask, literal, matches, view
+from streamlda.sources.text.records import QUOTE, Records, as_mask, holds, literal, matches, view
 from streamlda.sources.text.sieve import Sieve
 from streamlda.stats.moments import Indices
 
@@ -88,13 +88,15 @@ class Delimited:
         return DelimitedParser(self, {w: places[found[w]] for w in request.types}, request)
 
 
-@dataclass(frozen=True)
+@dataclass
 class DelimitedParser:
     """Reads the requested columns, which are at the positions in `fields`."""
 
     file: Delimited
     fields: dict[str, int]
     request: Request
+    # Cleared by the first block that proves it wrong. It changes only the speed.
+    expects_int32: bool = True
 
     @property
     def growth(self) -> float:
@@ -167,6 +169,14 @@ class DelimitedParser:
         return types
 
     @cached_property
+    def _whole_fields(self) -> dict[int, pa.DataType]:
+        return {
+            at: pa.int32()
+            for at, kind in self._direct_types.items()
+            if kind == pa.float64() and self.file.columns[at].type == pa.int64()
+        }
+
+    @cached_property
     def _notices_headers(self) -> bool:
         """Whether a repeated header is sure to make the typed parse fail."""
         readable = {*MISSING_VALUE, *TRUE_WORDS, *FALSE_WORDS, "inf", "infinity"}
@@ -175,10 +185,17 @@ class DelimitedParser:
 
     def _read_typed(self, text: pa.Buffer) -> dict[int, pa.Array] | None:
         types = self._text_types | self._direct_types
+        # Arrow parses int32 a quarter faster than float64, but would take 0x1F for one.
+        narrow = self._whole_fields if self.expects_int32 else {}
+        narrow = {} if narrow and _may_hold_hex(text) else narrow
         try:
-            return _read(text, self.file.header, types, self._decimal)
+            cells = _read(text, self.file.header, types | narrow, self._decimal)
         except pa.ArrowInvalid:
-            return None
+            if not narrow:
+                return None
+            self.expects_int32 = False
+            return self._read_typed(text)
+        return cells | {at: cells[at].cast(types[at], safe=False) for at in narrow}
 
     def _may_hold_empty_rows(self, cells: dict[int, pa.Array]) -> bool:
         typed = [cells[at] for at in self._direct_types]
@@ -249,7 +266,10 @@ def _read(
             column_names=list(map(str, range(len(header.names)))),
         ),
         csv.ParseOptions(
-            delimiter=header.delimiter, newlines_in_values=True, ignore_empty_lines=False
+            delimiter=header.delimiter,
+            quote_char=holds(text, b'"') and '"',
+            newlines_in_values=True,
+            ignore_empty_lines=False,
         ),
         csv.ConvertOptions(
             check_utf8=False,
@@ -263,6 +283,11 @@ def _read(
         at: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         for at, column in zip(types, table.columns, strict=True)
     }
+
+
+def _may_hold_hex(text: pa.Buffer) -> bool:
+    codes, letters = view(text), (ord(x) for x in (b"x", b"X") if holds(text, x))
+    return any((codes[np.flatnonzero(codes[1:] == x)] == ord("0")).any() for x in letters)
 
 
 def _folded(record: str, delimiter: str) -> list[str]:

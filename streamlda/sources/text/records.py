@@ -20,6 +20,11 @@ def view(data: bytes | pa.Buffer) -> Bytes:
     return np.frombuffer(data, np.uint8)
 
 
+def holds(data: pa.Buffer, byte: bytes) -> bool:
+    """Like `byte in data`, with no copy and no mask."""
+    return data.size > 0 and bool(np.strings.find(view(data).view(f"S{data.size}"), byte) >= 0)
+
+
 def line_breaks(codes: Bytes, returns: bool = True) -> Mask:
     """Mark the last byte of each LF, CRLF or lone CR. Without `returns` there is no CR."""
     breaks = codes == LF
