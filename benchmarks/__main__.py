@@ -8,8 +8,9 @@ import traceback
 import warnings
 from pathlib import Path
 
+import streamlda as sl
 from benchmarks import arrays, family, files, large, models, processes, results, sweep
-from benchmarks.workloads import Workloads
+from benchmarks.workloads import LABEL, Workloads, mixed_chunk
 
 GROUPS = {
     "arrays": arrays.fit,
@@ -63,6 +64,12 @@ def parse_arguments():
     return parser.parse_args()
 
 
+def compile_loops():
+    """Keep Numba's loading and compiling out of the first row's time."""
+    table = mixed_chunk(10_000, 0)
+    sl.QDA().fit(table, LABEL).predict(table[:100])
+
+
 def measure(names, workloads):
     """Return the results, and the groups that failed or gave a wrong answer."""
     found, failed = [], []
@@ -90,6 +97,7 @@ def main():
         print(*(result.line(judged=not run.quick) for result in run.results), sep="\n")
     else:
         print(machine := results.describe_machine())
+        compile_loops()
         with tempfile.TemporaryDirectory(prefix="streamlda-benchmarks-") as scratch:
             workloads = Workloads(options.data or Path(scratch), Path(scratch), options.quick)
             run = results.Run(machine, options.quick, *measure(options.only or GROUPS, workloads))

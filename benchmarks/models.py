@@ -101,12 +101,14 @@ def wide(workloads):
     for X, y in (train, test):
         # Ten rows a class need a clearer signal than the other workloads have.
         X += np.random.default_rng(1).normal(0, 10 / features**0.5, (classes, features))[y]
-    score = partial(_scored, workloads, train=train, test=test)
-    theirs = score(LinearDiscriminantAnalysis())
-    work = f"fit {rows:,} × {features:,}, {classes} classes"
-    yield _compared(work, score(sl.LDA()), "scikit-learn", theirs, 0, faster=3)
-    ours = score(sl.LDA(shrinkage=0.5))
-    yield _compared(f"{work}, γ = 0.5", ours, "scikit-learn", theirs, 0, faster=10)
+    # The targets were set where scikit-learn takes 29 s, on float64. It solves float32 in float32.
+    for kind, targets in (("float64", (3, 10)), ("float32", (None, None))):
+        score = partial(_scored, workloads, train=(train[0].astype(kind), train[1]), test=test)
+        theirs = score(LinearDiscriminantAnalysis())
+        work = f"fit {rows:,} × {features:,} {kind}, {classes} classes"
+        yield _compared(work, score(sl.LDA()), "scikit-learn", theirs, 0, faster=targets[0])
+        ours = score(sl.LDA(shrinkage=0.5))
+        yield _compared(f"{work}, γ = 0.5", ours, "scikit-learn", theirs, 0, faster=targets[1])
 
 
 def cross_validation(workloads):

@@ -16,6 +16,7 @@ WINDOW_BYTES = 1 << 18
 # Centring on a row, not the mean, costs digits if that row is an outlier. Past this ratio of the
 # squares about the row to those about the mean, the batch is done again about the mean.
 CANCELLATION = 1e3
+# A correction that is this small a share of the squares is lost in their rounding.
 _NEGLIGIBLE = np.finfo(float).eps / 4
 
 

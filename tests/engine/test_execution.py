@@ -1,3 +1,4 @@
+import operator
 import signal
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +18,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import streamlda as sl
 from streamlda.engine import machine
 from streamlda.engine.execution import Execution, parse_size
+from streamlda.engine.passes import reduce_source
 from streamlda.engine.sampling import sample
+from streamlda.sources.arrays import ArraySource
 from streamlda.sources.reading import as_source
 from tests.support import blobs, budget
 
@@ -129,6 +133,28 @@ def test_a_sample_is_spread_over_sorted_rows_and_can_keep_rare_classes():
     even = sample(source, 50, Execution(2), per_class=True)
     assert np.bincount(even.y.decoded()).tolist() == [50, 50, 5]
     np.testing.assert_array_equal(y[even.X[:, 0].astype(int)], even.y.decoded())
+
+
+def test_only_one_partition_waits_for_a_thread():
+    made, finished, held = [], [], []
+
+    class Counted(ArraySource):
+        def partitions(self, plan):
+            for partition in super().partitions(replace(plan, batch_bytes=1 << 12)):
+                made.append(partition)
+                held.append(len(made) - len(finished))
+                yield partition
+
+    def slowly(batches):
+        count = sum(map(len, batches))
+        time.sleep(0.002)
+        finished.append(count)
+        return count
+
+    total = reduce_source(Counted(*blobs(5000, 8, 2)), slowly, operator.add, Execution(2))
+    assert total == 5000
+    assert len(made) > 10
+    assert max(held) <= 3
 
 
 def test_ctrl_c_does_not_wait_for_a_slow_batch():

@@ -29,6 +29,15 @@ def test_short_batches_come_in_long_partitions_and_in_order(tmp_path):
     assert len(parts) < len(batches) / 3
 
 
+def test_every_worker_gets_an_equal_share_of_a_short_source():
+    source = expanded(as_source(np.zeros((30_000, 64))), 64)
+    for workers in (2, 3):
+        parts = source.partitions(Plan(workers=workers, views=True))
+        shares = [sum(map(len, part.batches())) for part in parts]
+        assert len(shares) % workers == 0
+        assert len(set(shares)) == 1
+
+
 def test_rows_that_store_little_still_come_in_short_batches():
     source = expanded(as_source(sparse.eye_array(50_000, format="csr")), 50_000)
     lengths = [len(batch) for part in source.partitions(PLAN) for batch in part.batches()]

@@ -46,6 +46,18 @@ def test_threads_share_one_reader_when_each_has_no_room_for_its_own(parts, plan,
     np.testing.assert_array_equal(places, np.arange(30_000))
 
 
+def test_long_row_groups_are_cut_evenly_and_short_ones_are_joined(tmp_path):
+    path, counts = tmp_path / "t.parquet", [10_000, 100, 200, 7000, 300]
+    table = pa.table({"a": np.arange(float(sum(counts)))})
+    with pq.ParquetWriter(path, table.schema) as writer:
+        for count, stop in zip(counts, np.cumsum(counts), strict=True):
+            writer.write_table(table[stop - count : stop])
+    request = Request({"a": pa.float64()}, Plan(24 * 3000))
+    chunks = list(ParquetPart(Location(str(path), path.stat().st_size), request, 0).chunks())
+    assert pa.concat_tables(chunk.table for chunk in chunks).equals(table)
+    assert [len(chunk.table) for chunk in chunks] == [2500] * 4 + [2634, 2334, 2332, 300]
+
+
 def test_columns_that_cannot_all_be_open_are_refused_with_their_size(parts):
     with pytest.raises(MemoryLimitError, match=r"t.parquet: decoding its 8 columns .* 1\.6 MB"):
         parts(memory=1 << 18)

@@ -14,6 +14,7 @@ import streamlda as sl
 from streamlda.features.columns import null_rows
 from streamlda.features.numbers import LONG
 from streamlda.stats.columns import codes_in_use
+from streamlda.stats.moments import WIDE
 from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
 
 TYPES = ["f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1", "?"]
@@ -62,6 +63,17 @@ def test_a_code_outside_its_dictionary_is_refused_wherever_it_stands():
     for bad in (-1, 3):
         with pytest.raises(IndexError):
             codes_in_use(np.array([0, 1, 2] * 50 + [bad], np.int32), 3)
+
+
+@pytest.mark.parametrize("offset", [0, 1e14])
+def test_many_classes_of_many_features_are_centred_on_their_means(offset):
+    rng, y = np.random.default_rng(0), np.arange(WIDE + 100) % 300
+    X = rng.integers(-9, 9, (len(y), WIDE)).astype(float)
+    X[:, 5] = y
+    found = sl.accumulate(X + offset, y, n_jobs=1)
+    residuals = X - np.array([X[y == k].mean(axis=0) for k in range(300)])[y]
+    np.testing.assert_allclose(found.scatter, residuals.T @ residuals, rtol=0, atol=1e-9)
+    assert not found.scatter[5].any()
 
 
 def test_thousands_of_classes_are_put_in_order():

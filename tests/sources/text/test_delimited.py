@@ -120,6 +120,21 @@ def test_a_bad_row_is_named_or_skipped(read, row, message):
     assert (result.columns, result.skipped) == (COLUMNS, {"bad row": 1})
 
 
+@pytest.mark.parametrize("block", [64, 1 << 20])
+@pytest.mark.parametrize("late", ["2147483648", "-2147483649", "2.5", "1e3", "+7", "inf"])
+def test_a_whole_number_column_takes_any_number_later(read, short_sample, late, block):
+    cells = [*map(str, range(-50, 150)), late, *map(str, range(30))]
+    result = read("n,label\n" + "".join(f"{cell},box\n" for cell in cells), block=block)
+    assert result.types["n"] == pa.int64()
+    assert result.columns["n"] == list(map(float, cells))
+
+
+@pytest.mark.parametrize("cell", ["0x1F", "0X1f"])
+def test_hexadecimal_is_text_in_a_whole_number_column(read, short_sample, cell):
+    with pytest.raises(InputError, match=f'line 202, column n: "{cell}" is not a number'):
+        read("n,label\n" + "7,a\n" * 200 + f"{cell},a\n")
+
+
 def test_the_earliest_fault_is_reported(read):
     with pytest.raises(InputError, match="line 5, column ms"):
         read(CLEAN + "4,x,Rome,a\ny,1,Rome,a\n5\n")
