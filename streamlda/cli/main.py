@@ -40,7 +40,7 @@ def run() -> int:
 
 
 class _Deferred(ModuleType):
-    """Stands in for a module until something is asked of it. `LazyLoader` would load on import."""
+    """Stands in for a module until it is used. Unlike `LazyLoader`, it survives an `import`."""
 
     def __getattr__(self, name: str) -> Any:
         if sys.modules.get(self.__name__) is self:

@@ -60,6 +60,8 @@ def collect(
         reasons = ", ".join(f"{why}: {count:,}" for why, count in stats.tally.skipped.items())
         if "zero weight" in reasons:
             reasons += "; the weights must not all be zero"
+        if "bad row" in reasons:
+            reasons += "; to see what is wrong with them, do not skip bad rows"
         raise InputError(f"{source.name}: there are no rows to fit ({reasons or '0 samples'}).")
     if not stats.n_features and not allow_empty:
         raise InputError(f"{source.name}: none of the columns gives a feature.")

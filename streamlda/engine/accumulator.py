@@ -13,6 +13,7 @@ from streamlda.engine.tally import NOTHING, Tally
 from streamlda.errors import InputError, listing
 from streamlda.features.batch import Batch
 from streamlda.features.encoder import Encoder
+from streamlda.features.names import match_names
 from streamlda.features.numbers import LARGEST, check_numbers, surely_usable
 from streamlda.features.targets import check_classes
 from streamlda.stats.columns import Columns
@@ -117,6 +118,8 @@ class Accumulator:
         self, batch: Batch, execution: Execution, borrowed: bool, trusting: bool
     ) -> "Accumulator":
         batch, design = self.encoder.encode(batch, trusting)
+        if design is not None and (names := self._spellings(design.layout)):
+            design = replace(design, layout=design.layout.renamed(names))
         tally = self.tally + Tally.of(batch, design)
         if design is None:
             return replace(self, tally=tally)
@@ -165,7 +168,7 @@ class Accumulator:
         return self.holding(self._merged(self.reduced, self._reduce(design, None)))
 
     def merge(self, other: "Accumulator", execution: Execution) -> "Accumulator":
-        ours, theirs = self.settled(), other.settled()
+        ours, theirs = self.settled(), self._respelled(other.settled())
         merged = ours if ours.reduced is not None else replace(theirs, encoder=ours.encoder)
         if ours.reduced is not None and theirs.reduced is not None:
             classes, layout = ours._grown(theirs.classes, theirs.reduced.layout, "")
@@ -182,7 +185,7 @@ class Accumulator:
 
     def without(self, other: "Accumulator", execution: Execution) -> "Accumulator":
         """Return the accumulation less the rows of `other`. The ledger stays as it is."""
-        ours, theirs = self.settled(), other.settled()
+        ours, theirs = self.settled(), self._respelled(other.settled())
         if theirs.reduced is None:
             return replace(ours, tally=ours.tally - theirs.tally)
         if ours.reduced is None:
@@ -192,6 +195,23 @@ class Accumulator:
         rest, peaks = subtract(ours.reduced, theirs.reduced, ours.peaks, limit)
         left = Accumulator(ours.keeps, ours.encoder) if rest is None else ours.holding(rest)
         return replace(left, tally=ours.tally - theirs.tally, ledger=ours.ledger, peaks=peaks)
+
+    def _spellings(self, layout: Layout) -> dict[str, str] | None:
+        """Return our names for its columns, if they are ours in another letter case."""
+        if self.layout is None or layout.kinds.keys() == self.layout.kinds.keys():
+            return None
+        names = match_names(list(layout.kinds), list(self.layout.kinds))
+        return names if len(set(names.values())) == len(layout.kinds) else None
+
+    def _respelled(self, other: "Accumulator") -> "Accumulator":
+        if other.reduced is None or not (names := self._spellings(other.reduced.layout)):
+            return other
+        statistics = replace(other.reduced, layout=other.reduced.layout.renamed(names))
+        missing = {names.get(column, column): n for column, n in other.tally.missing.items()}
+        features = zip(other.reduced.layout.names, statistics.layout.names, strict=True)
+        peaks = {new: other.peaks[old] for old, new in features if old in other.peaks}
+        tally = replace(other.tally, missing=missing)
+        return replace(other.holding(statistics), tally=tally, peaks=peaks)
 
     def _grown(self, classes: NDArray, layout: Layout, where: str) -> tuple[NDArray, Layout]:
         features = self.encoder.features

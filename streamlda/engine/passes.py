@@ -107,12 +107,16 @@ def results(
     if execution.limit < TIGHT:
         return_freed_memory()
     lazy = source.lazy_partitions(plan) if merge or execution.client else None
+    pending: Iterator[Any]
+    if lazy is None:
+        pending = _after(source.partitions(plan), skip, skipped_size)
+    else:
+        pending = islice(lazy, skip, None)
     if lazy is None and execution.client is None:
-        parts = _on_threads(islice(source.partitions(plan), skip, None), reduce, threads, execution)
+        parts = _on_threads(pending, reduce, threads, execution)
     else:
         from streamlda.engine.cluster import on_dask
 
-        pending = islice(source.partitions(plan) if lazy is None else lazy, skip, None)
         parts = on_dask(pending, reduce, merge, execution, threads, is_lazy=lazy is not None)
     with closing(parts), _bar(source, execution, skipped_size) as bar:
         for done in parts:
@@ -120,6 +124,16 @@ def results(
                 bar.update(done.size)
             yield done
             del done
+
+
+def _after(partitions: Iterable[Partition], skip: int, size: int) -> Iterator[Partition]:
+    partitions = iter(partitions)
+    if sum(partition.size for partition in islice(partitions, skip)) != size:
+        raise InputError(
+            "The checkpoint was made by a version that cut this input differently. "
+            "Resume with that version, or delete the checkpoint to start again."
+        )
+    yield from partitions
 
 
 def _bar(source: Source, execution: Execution, initial: int) -> Any:
@@ -138,7 +152,7 @@ def reduce_partition(
             if stop is not None and stop.is_set():
                 raise InterruptedError
             yield batch
-            del batch
+            del batch  # Or it would live on while the next one is made.
 
     return Done(1, partition.size, reduce(batches()))
 
@@ -151,9 +165,9 @@ def _on_threads(
     alone = len(first) < 2 or threads == 1
     partitions = chain((first.popleft() for _ in range(len(first))), partitions)
     # With no threads of ours at work, BLAS may have the cores that the user allows.
-    limit = single_blas_thread() if execution.workers < available_cores() else nullcontext()
+    allowed_cores = single_blas_thread() if execution.workers < available_cores() else nullcontext()
     if alone:
-        with limit:
+        with allowed_cores:
             for partition in partitions:
                 yield reduce_partition(partition, reduce)
         return
@@ -165,11 +179,8 @@ def _on_threads(
             for partition in partitions:
                 running.append(pool.submit(reduce_partition, partition, reduce, stop))
                 del partition
-                # A partition may hold its rows, so only one waits for a thread.
-                if len(unfinished := [task for task in running if not task.done()]) > threads:
-                    wait(unfinished, return_when=FIRST_COMPLETED)
-                del unfinished
-                while running and (len(running) > 2 * threads or running[0].done()):
+                _wait_for_room(running, threads)
+                while len(running) > 1 and (len(running) > 2 * threads or running[0].done()):
                     yield running.popleft().result()
             while len(running) > 1:
                 yield running.popleft().result()
@@ -182,6 +193,11 @@ def _on_threads(
             stop.set()
             pool.shutdown(patient, cancel_futures=True)
     # The threads are done, so the last merge can have every core.
-    with limit:
-        while running:
-            yield running.popleft().result()
+    with allowed_cores:
+        yield running.popleft().result()
+
+
+def _wait_for_room(running: Iterable[Future[T]], threads: int) -> None:
+    """A partition may hold its rows, so only one waits for a thread."""
+    if len(unfinished := [task for task in running if not task.done()]) > threads:
+        wait(unfinished, return_when=FIRST_COMPLETED)

@@ -14,7 +14,7 @@ from streamlda.errors import quoted
 from streamlda.features.hashing import mix, text_keys
 from streamlda.features.options import Features
 from streamlda.features.place import Place
-from streamlda.stats.labels import plain_spelling
+from streamlda.stats.labels import parse_label, plain_spelling
 from streamlda.stats.layout import EMPTY, OTHER
 from streamlda.stats.moments import Indices
 
@@ -176,9 +176,14 @@ def text_codes(
             return codes, []
     if types.is_floating(values.type):
         values = pc.if_else(pc.is_nan(values), None, values)
-    plain = plain or is_number(values.type)
+    spelled = plain_spelling if is_number(values.type) else _code_spelling if plain else str
     texts = values.cast(pa.large_string()).to_pylist()
-    return codes, [(plain_spelling(t) if plain else t) if t else None for t in texts] + [None]
+    return codes, [spelled(text) if text else None for text in texts] + [None]
+
+
+def _code_spelling(text: str) -> str:
+    """A fraction stays as it is written, since versions 3.1 and 3.10 differ."""
+    return text if isinstance(parse_label(text), float) else plain_spelling(text)
 
 
 def categories(
@@ -222,10 +227,10 @@ def _hours_since_monday(column: pa.Array, name: str, zone: str | None, place: Pl
         column = pc.local_timestamp(column.view(pa.timestamp(unit, zone)))
     ticks = column.view(pa.int64())
     ticks = ticks.fill_null(0) if ticks.null_count else ticks
-    # The hours since 1970 fit 32 bits for 245,000 years, and NumPy divides those much faster.
-    hours = (ticks.to_numpy() // (3600 * TICKS_PER_SECOND[unit])).astype(np.int32)
+    hours = ticks.to_numpy() // (3600 * TICKS_PER_SECOND[unit])
     hours += 72  # 1970 began on a Thursday.
-    hours -= hours // 168 * 168
+    # Only the weeks need 64 bits: what the casts cut off cancels in the difference.
+    hours = hours.astype(np.int32) - (hours // 168).astype(np.int32) * np.int32(168)
     if column.null_count:
         hours[column.is_null().to_numpy(zero_copy_only=False)] = 168
     return hours

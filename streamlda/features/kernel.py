@@ -1,5 +1,7 @@
 """Kernel values against a fixed set of centres: the Nyström basis."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -26,6 +28,10 @@ KERNELS = ("rbf", "poly")
 _REDUNDANT = 1e-6
 # A large normal sample spans about this many standard deviations.
 _SPAN = 8
+# Rows of a multiple of this many numbers share slots in the cache, unless a line is added to each.
+_ALIASING, _PADDING = 256, 8
+# If this share of the rows at either end doubles a feature's range, they do not set its unit.
+_OUTLIERS = 0.002
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,8 @@ class KernelBasis(Basis):
 
     @property
     def _padded(self) -> Floats:
-        """The centres, then some zeros: BLAS is slow to write rows of a large power of two."""
-        return np.pad(self.centres, [(0, 8 * (self.size % 256 == 0)), (0, 0)])
+        """The centres, then some zeros: BLAS is slow to write rows that share cache slots."""
+        return np.pad(self.centres, [(0, _PADDING * (self.size % _ALIASING == 0)), (0, 0)])
 
     @cached_property
     def _columns(self) -> Floats:
@@ -119,14 +125,22 @@ def kernel_basis(
     centre, means = moments.centred_means()
     variances = (moments.squares.sum(axis=0) + moments.weights @ means**2) / moments.weights.sum()
     points, shift = _encoded(rows, encoding)
-    scale = _unit_scale(points, variances, encoding) if kernel.standardise else np.ones(len(centre))
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    scale = np.ones(len(centre))
+    if kernel.standardise:
+        spans = (dense(points.max(axis=0)) - dense(points.min(axis=0))).ravel()
+        for j, values in _clipped_columns(points, spans, variances) if count else ():
+            mean = np.average(values, weights=weights)
+            points[:, j], spans[j] = values - mean, np.ptp(values)
+            variances[j] = np.average(points[:, j] ** 2, weights=weights)
+            shift[j] = centre[j] = shift[j] + mean
+        scale = _unit_scale(variances, spans, encoding)
     if kernel.gamma is None:
         kernel = replace(kernel, gamma=1 / (float(variances @ scale**2) or 1.0))
     points = points @ sparse.diags_array(scale) if sparse.issparse(points) else points * scale
     if count is None:
         centres = dense(points)
     else:
-        weights = np.ones(len(rows)) if rows.weights is None else rows.weights
         # A table's columns come in the order of whichever file was read first.
         layout = encoding.layout
         ranks = np.argsort(np.argsort(layout.names)) if layout.named else np.arange(len(centre))
@@ -145,16 +159,28 @@ def _encoded(rows: Batch, encoding: Encoding) -> tuple[Any, Floats]:
     points = np.empty((len(rows), len(encoding.centre)))
     for part, block in encoding.blocks(rows, len(encoding.centre)):
         points[part] = block.centred(encoding.centre)
-    return points, encoding.centre
+    return points, encoding.centre.copy()
 
 
-def _unit_scale(points: Any, variances: Floats, encoding: Encoding) -> Floats:
+def _clipped_columns(points: Any, spans: Floats, variances: Floats) -> Iterator[tuple[int, Floats]]:
+    """Yield each feature whose range is mostly that of a few outliers, with those clipped."""
+    count = points.shape[0]
+    few = math.ceil(_OUTLIERS * count)
+    if sparse.issparse(points) or count < 20 * few:
+        return
+    for j in np.flatnonzero(spans**2 > min(_SPAN**2, count / 2) * variances).tolist():
+        low, lower, upper, high = np.sort(points[:, j])[[few, count // 4, -count // 4, -1 - few]]
+        # In a feature that seldom varies, the rare values are all that it has to tell.
+        if lower < upper and high - low < spans[j] / 2:
+            yield j, points[:, j].clip(low, high)
+
+
+def _unit_scale(variances: Floats, spans: Floats, encoding: Encoding) -> Floats:
     """Return 1 / each feature's standard deviation, but bounded for features that seldom vary.
 
     A corner pixel or a rare level has a tiny deviation, and dividing by it would throw the few rows
     that differ there far from every centre.
     """
-    spans = (dense(points.max(axis=0)) - dense(points.min(axis=0))).ravel()
     units = np.maximum(variances, (spans / _SPAN) ** 2)
     if encoding.layout.named:
         units[[feature.role != "value" for feature in encoding.layout.features]] = 0.25

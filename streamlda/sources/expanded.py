@@ -12,6 +12,8 @@ from streamlda.sources.tables import Plan
 # Statistics of fewer features than this are quick to merge, however short the partitions are.
 _COSTLY = 256
 _MOST_IN_A_BUNDLE = 16
+# The accumulator copies batches together until they outweigh its statistics. One of this many times
+# their size is reduced where it lies, and pays for the merge that follows.
 _MATRICES_IN_A_BATCH = 5
 
 
@@ -45,7 +47,6 @@ class ExpandedSource(MappedSource):
             # A sparse batch is measured by what it stores.
             columns = min(columns, inner.size // inner.n_rows // 4)
         if plan.views:
-            # Rows are summed once they outweigh the statistics. Shorter batches would be copied.
             size = min(_MATRICES_IN_A_BATCH * 8 * self.n_features**2, plan.memory // 4)
             plan = replace(plan, batch_bytes=max(plan.batch_bytes, size))
         return plan.widened(columns, self.n_features)
@@ -54,7 +55,8 @@ class ExpandedSource(MappedSource):
         most = _MOST_IN_A_BUNDLE if self.n_features >= _COSTLY and not plan.one_batch else 1
         held, enough = Bundle(()), 4 * self._narrowed(plan).batch_bytes
         if self.size:
-            # Equal shares, so that no worker is left with the last bundle alone.
+            # Equal shares, so that no worker is left with the last bundle alone. The slack lets a
+            # partition that is a little short of a share count as one.
             rounds = math.ceil(self.size / (enough * plan.workers))
             enough = int(0.9 * self.size / (rounds * plan.workers))
         for part in super().partitions(plan):

@@ -9,10 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from streamlda.errors import InputError, printable, quoted
+from streamlda.features.columns import is_list
 from streamlda.features.names import require_names
 from streamlda.features.place import Place
 from streamlda.sources.source import wrap_lazily
 from streamlda.sources.tables import Chunk, Plan, Request, TablePart
+
+BATCH_ROWS = 1 << 17
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -77,13 +80,31 @@ def _is_null(value: object) -> bool:
 def rows_of(frame: Any, start: int, stop: int, place: Place) -> pa.Table:
     """Return some rows of a pandas frame or an Arrow table as an Arrow table."""
     if isinstance(frame, pa.Table):
-        return frame.slice(start, stop - start)
+        return without_views(frame.slice(start, stop - start))
     frame = frame if stop - start >= len(frame) else frame.iloc[start:stop]
     names, types = column_names(frame), set(frame.dtypes.tolist())
     if len(types) == 1 and isinstance(only := types.pop(), np.dtype) and only.kind in "biuf":
         return pa.table(list(frame.to_numpy().T), names=names)
     columns = (_from_series(series, name, place) for name, series in frame.items())
-    return pa.table(list(columns), names=names)
+    return without_views(pa.table(list(columns), names=names))
+
+
+def without_views(table: pa.Table) -> pa.Table:
+    """Return the table with Polars' kind of text cast to the kind that Arrow can pick rows from."""
+    for at, kind in enumerate(table.schema.types):
+        if not pa.types.is_primitive(kind) and (plain := _without_views(kind)) != kind:
+            table = table.set_column(at, table.field(at).name, table[at].cast(plain))
+    return table
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    if is_list(kind) and (item := _without_views(kind.value_type)) != kind.value_type:
+        return pa.large_list(item)
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    return pa.large_string() if pa.types.is_string_view(kind) else kind
 
 
 def _as_arrow(series: Any) -> pa.Array:
@@ -133,7 +154,7 @@ def narrowed(frame: Any, names: Sequence[str], where: str) -> Any:
     return frame.iloc[:, [position[name] for name in found.values()]].set_axis(names, axis=1)
 
 
-def batch_rows(plan: Plan, row_bytes: float, most: int = 1 << 17) -> int:
+def batch_rows(plan: Plan, row_bytes: float, most: int = BATCH_ROWS) -> int:
     """Return a batch's length. An odd one keeps its columns from sharing cache lines' slots."""
     return int(min(max(plan.batch_bytes / (row_bytes + 16), 1), most)) // 48 * 48 + 47
 
@@ -145,7 +166,7 @@ class HeldPart:
     frame: Any
     place: Place
     size: int
-    step: int = 1 << 17
+    step: int = BATCH_ROWS
     skipped: Mapping[str, int] = field(default_factory=dict)
 
     def chunks(self) -> Iterator[Chunk]:

@@ -15,7 +15,14 @@ from streamlda.features.columns import is_list, is_text
 from streamlda.features.names import match_names, require_names
 from streamlda.features.place import Place
 from streamlda.sources.conditions import Condition
-from streamlda.sources.frames import HeldPart, batch_rows, flattened, requested
+from streamlda.sources.frames import (
+    BATCH_ROWS,
+    HeldPart,
+    batch_rows,
+    flattened,
+    requested,
+    without_views,
+)
 from streamlda.sources.location import Location
 from streamlda.sources.tables import BATCH_COPIES, FILTERED, Chunk, Request, TablePart
 
@@ -159,11 +166,13 @@ class ParquetPart:
         plan = self.request.plan
         # A worker's memory covers its batches, and its reader has to come out of that.
         room = (2 * plan.memory - min(held, plan.memory * 3 // 2)) // BATCH_COPIES
-        size, most = min(plan.batch_bytes, 100_000 * row_bytes), 1 << 17
-        if plan.views:
-            # Long batches pay for the merge that follows each, which categories make a large one.
-            times, most = (3, 1 << 18) if len(texts) > 1 else (2, most)
-            size = times * plan.batch_bytes
+        # Long batches pay for the merge that follows each, which categories make a large one.
+        if plan.views and len(texts) > 1:
+            size, most = 3 * plan.batch_bytes, 2 * BATCH_ROWS
+        elif plan.views:
+            size, most = 2 * plan.batch_bytes, BATCH_ROWS
+        else:
+            size, most = min(plan.batch_bytes, 100_000 * row_bytes), BATCH_ROWS
         plan = replace(plan, batch_bytes=min(size, max(room, 1 << 18)))
         return _Reader(columns, texts, batch_rows(plan, row_bytes, most), held)
 
@@ -185,9 +194,8 @@ class ParquetPart:
                     for step, together in _steps(metadata, run, reader.step)
                 )
                 for table in _joined(batches, reader.step):
-                    yield Chunk(
-                        requested(flattened(table), request.types, name), Place(name, start)
-                    )
+                    table = without_views(requested(flattened(table), request.types, name))
+                    yield Chunk(table, Place(name, start))
                     start += len(table)
 
 
@@ -201,10 +209,12 @@ def _steps(
     """Yield batch lengths with their row groups. A long group is cut evenly, with no stub."""
     counts = {at: metadata.row_group(at).num_rows for at in groups}
     for is_long, run in groupby(groups, lambda at: counts[at] > step):
-        if is_long:
-            yield from ((math.ceil(counts[at] / math.ceil(counts[at] / step)), [at]) for at in run)
-        else:
+        if not is_long:
             yield step, list(run)
+            continue
+        for at in run:
+            n_batches = math.ceil(counts[at] / step)
+            yield math.ceil(counts[at] / n_batches), [at]
 
 
 def _joined(batches: Iterator[pa.RecordBatch], step: int) -> Iterator[pa.Table]:

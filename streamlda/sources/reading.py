@@ -37,6 +37,8 @@ from streamlda.sources.zarr_stores import ZarrArray, open_zarr
 
 Names = str | Iterable[str]
 
+_ROLES = {"label": "y", "weight": "sample_weight", "group": "groups"}
+
 
 def read(
     paths: Any,
@@ -196,6 +198,8 @@ def as_source(X: Any, y: Any = None, sample_weight: Any = None, groups: Any = No
     if not isinstance(X, np.ndarray):
         if _is_dask_frame(X):
             X, y, sample_weight, groups = _joined_dask_columns(X, y, sample_weight, groups)
+        elif any(isinstance(value, str) for value in (y, sample_weight, groups)):
+            X, y, sample_weight, groups = _joined_columns(X, y, sample_weight, groups)
         by_name = all(
             value is None or isinstance(value, str) for value in (y, sample_weight, groups)
         )
@@ -223,10 +227,29 @@ def _is_stream(value: object) -> bool:
 
 def _joined_dask_columns(frame: Any, *others: Any) -> tuple[Any, ...]:
     names = []
-    for role, values in zip(("label", "weight", "group"), others, strict=True):
+    for role, values in zip(_ROLES, others, strict=True):
         if is_instance(values, "dask.dataframe", "Series"):
             frame, values = frame.assign(**{f"streamlda.{role}": values}), f"streamlda.{role}"
         names.append(values)
+    return frame, *names
+
+
+def _joined_columns(X: Any, *others: Any) -> tuple[Any, ...]:
+    """Put arrays into the frame beside them, where another argument names one of its columns."""
+    if (frame := as_frame(X)) is None:
+        return X, *others
+    arrays = [
+        None if isinstance(values, str) else _vector(values, argument)
+        for values, argument in zip(others, _ROLES.values(), strict=True)
+    ]
+    check_lengths(frame, *arrays)
+    names = []
+    for role, given, values in zip(_ROLES, others, arrays, strict=True):
+        names.append(given if values is None else f"streamlda.{role}")
+        if values is not None and isinstance(frame, pa.Table):
+            frame = frame.append_column(names[-1], pa.chunked_array([values]))
+        elif values is not None:
+            frame = frame.assign(**{names[-1]: np.asarray(values)})
     return frame, *names
 
 

@@ -13,7 +13,7 @@ from streamlda.features.names import match_names, require_names
 from streamlda.sources.conditions import Condition, parse_condition
 from streamlda.sources.frames import index_columns
 from streamlda.sources.source import Use
-from streamlda.sources.tables import CATEGORY, READ_AS
+from streamlda.sources.tables import CATEGORY, CODES, READ_AS
 from streamlda.stats.layout import EMPTY, columns_differ
 
 # What pandas and R call the row numbers that they write to a CSV file.
@@ -55,7 +55,7 @@ class Settled:
 def settle(schemas: Iterable[tuple[pa.Schema, bool]], aside: Iterable[str] = ()) -> Settled:
     """Unite schemas, each given with whether its format stores types."""
     found: dict[str, pa.DataType] = {}
-    apart, untyped = set(aside), set()
+    apart, untyped, codes = set(aside), set(), set()
     for schema, typed in schemas:
         spelled = match_names(schema.names, list(found))
         apart.update(index_columns(schema), filter(_ROW_NUMBERS.fullmatch, schema.names))
@@ -64,6 +64,9 @@ def settle(schemas: Iterable[tuple[pa.Schema, bool]], aside: Iterable[str] = ())
             found[name] = max(found.get(name, kind), kind, key=_precedence)
             if not typed or not is_text(kind.value_type if types.is_dictionary(kind) else kind):
                 untyped.add(name)
+            if not typed and kind == CODES:
+                codes.add(name)
+    found |= {n: pa.string() for n in codes if found[n] == CODES or types.is_integer(found[n])}
     return Settled(found, frozenset(apart), frozenset(found.keys() - untyped))
 
 

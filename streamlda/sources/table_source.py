@@ -4,11 +4,12 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamlda.errors import InputError, listing, quoted
 from streamlda.features.batch import Batch
@@ -36,7 +37,7 @@ from streamlda.sources.tables import (
     TablePart,
     TextOptions,
 )
-from streamlda.stats.labels import objects, typed_labels
+from streamlda.stats.labels import objects, parse_label, typed_labels
 
 # Column types are settled from this many files, spread over the source in order of name.
 SAMPLED_FILES = 8
@@ -141,11 +142,14 @@ class TablePartition:
             X = with_text_parsed(X, selection.kinds, place, selection.timezone, self.options)
         elif any(kind == "timestamp" for kind in selection.kinds.values()):
             X = X.replace_schema_metadata({ZONE_KEY: selection.timezone or "as written"})
-        from_text = objects if selection.label_is_text else typed_labels
+        notes: dict[str, int] = {}
+        from_text = objects if selection.label_is_text else partial(_typed_labels, notes)
+        y = None if labels is None else code_labels(labels, place, from_text)
         return replace(
             rows,
             X=X,
-            y=None if labels is None else code_labels(labels, place, from_text),
+            y=y,
+            skipped={**rows.skipped, **notes},
             weights=None if weight is None else check_weights(table[weight], place, weight),
             extra=_kept(table, selection.keep) if selection.keep else None,
             groups=selection.group and whole(table[selection.group]),
@@ -172,6 +176,20 @@ class TablePartition:
             return condition.evaluate(table)
         except InputError as error:
             raise InputError(f"{rows.place.name}: {error}") from None
+
+
+def _typed_labels(notes: dict[str, int], texts: list[str]) -> NDArray:
+    """Return `typed_labels`, and note fractions that may be versions, such as 3.1 and 3.10."""
+    present = set(texts)
+    for text in texts:
+        short = text.rstrip("0")
+        if short != text and short in present and isinstance(parse_label(text), float):
+            message = (
+                f"the labels {short} and {text} are the same number, so they are one class. If "
+                "they are versions, write them as text, such as v" + text
+            )
+            notes[NOTE + message] = 1
+    return typed_labels(texts)
 
 
 def _kept(table: pa.Table, names: Mapping[str, str]) -> pa.Table:

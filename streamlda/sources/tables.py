@@ -22,6 +22,8 @@ AS_WRITTEN = "\0"
 BATCH_COPIES = 8
 
 CATEGORY = pa.dictionary(pa.int32(), pa.string())
+# What a text file's sample calls digits with leading zeros, which other files may show as numbers.
+CODES = pa.large_string()
 
 # The type that text is parsed to, for each kind of column.
 READ_AS = {

@@ -120,8 +120,8 @@ def _copy(place: Any, kind: Any, size: int) -> None:
         out, starts, turned = _cell(block, 0, j), address(columns, (ADDRESS, j)), 0
         if in_order and count == LANES and stride == size:
             first, turned = np.int64(picked[0]), len(picked) // LANES * LANES
-            # Arrow's columns are all aligned alike, so the cache holds the same rows of only a few.
-            # Hence this fetches the next columns of this block, and not these of the next block.
+            # Fetch only the next few columns. Arrow aligns all alike, so if a whole block were
+            # fetched ahead, its columns would push each other out of the cache.
             later, ahead = (j + LANES, first)
             if later + LANES > columns.shape[1]:
                 later, ahead = 0, first + BLOCK

@@ -16,6 +16,8 @@ WINDOW_BYTES = 1 << 18
 # Centring on a row, not the mean, costs digits if that row is an outlier. Past this ratio of the
 # squares about the row to those about the mean, the batch is done again about the mean.
 CANCELLATION = 1e3
+# A pass that makes no products costs about this many multiply-adds for each value.
+_PASS_COST = 100
 # A correction that is this small a share of the squares is lost in their rounding.
 _NEGLIGIBLE = np.finfo(float).eps / 4
 
@@ -42,25 +44,25 @@ def reduce_rows(
     if matrices > 1 or 24 * n_classes * padded > WINDOW_BYTES:
         window = min(max(WINDOW_BYTES * count // (X.nbytes + 8 * count), BLOCK * n_classes), count)
     rows = Rows(table, adjacent, plain(codes, np.uint32), plain(weights, float))
-    thin = thin and thin.with_joints(count // max(matrices, 1))
+    thin = None if thin is None else thin.with_joints(count // max(matrices, 1))
     thin_rows, size = (NO_ROWS, 0) if thin is None else (thin.rows(X), thin.n_slots)
     block = aligned_zeros(panels, BLOCK + 2, PANEL)
     room = Room.around(block, window or BLOCK, n_classes, len(thin_rows.offsets), matrices > 1)
     # A row of the class as its origin makes a constant column exactly zero.
     means = np.full((n_classes, padded), np.nan)
     # With many classes and features, finding the means first costs less than correcting for them.
-    means_first = keeps == "pooled" and width >= WIDE and n_classes * width > 100 * count
+    means_first = keeps == "pooled" and width >= WIDE and n_classes * width > _PASS_COST * count
     with np.errstate(invalid="ignore", over="ignore"):
-        for summed in (0 if means_first else matrices, matrices):
+        for n_summed in (0 if means_first else matrices, matrices):
             centred = aligned_zeros(n_classes, padded // LANES, 3, LANES)
             centred[:, :, 0] = means.reshape(n_classes, -1, LANES)
             counts, totals = np.zeros(n_classes, np.int64), np.zeros(n_classes)
-            upper = aligned_zeros(summed, padded, padded + 8 * (padded % 64 == 0))
+            upper = aligned_zeros(n_summed, padded, padded + 8 * (padded % 64 == 0))
             thin_sums = ThinSums(
                 np.zeros((n_classes, size)),
                 np.zeros((n_classes, size)),
-                aligned_zeros(summed, panels, size, PANEL),
-                np.zeros((summed, size, size)),
+                aligned_zeros(n_summed, panels, size, PANEL),
+                np.zeros((n_summed, size, size)),
             )
             dense_sums = DenseSums(counts, totals, centred, upper)
             add_rows(rows, dense_sums, thin_rows, thin_sums, not window, room)
@@ -71,7 +73,7 @@ def reduce_rows(
             means, residues = two_sum(origins, shifts)
             lost = raw - CANCELLATION * squares
             lost = lost if keeps == "per_class" else lost.sum(axis=0)
-            if summed == matrices and not (lost > 0).any():
+            if n_summed == matrices and not (lost > 0).any():
                 break
         found = means, residues, squares, shifts, pull
         means, residues, squares, shifts, pull = (np.ascontiguousarray(a[:, :width]) for a in found)

@@ -22,6 +22,7 @@ TILE, PANEL = 4, 3 * LANES
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _ORDER = ir.VectorType(ir.IntType(32), LANES)
 # Without its runtime Numba cannot allocate, but skips an atomic count at each use of an array.
+# The option is private to Numba; the loops are as correct without it.
 _OPTIONS: Any = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 # Callers leave out an intrinsic's first argument, which its annotations cannot say.
@@ -157,7 +158,9 @@ def store_turned(typing: Any, at: Any, step: Any, starts: Any, offset: Any, kind
                 builder.shuffle_vector(
                     rows[row & ~bit],
                     rows[row | bit],
-                    _ORDER([n & ~bit | row & bit | LANES * bool(n & bit) for n in range(LANES)]),
+                    _ORDER(
+                        [(n & ~bit) + (row & bit) + LANES * bool(n & bit) for n in range(LANES)]
+                    ),
                 )
                 for row in range(LANES)
             ]

@@ -141,6 +141,15 @@ class Layout:
         chosen = tuple(whole.positions[self.features[j]] for j in features)
         return whole if chosen == tuple(range(whole.n_features)) else replace(whole, chosen=chosen)
 
+    def renamed(self, names: Mapping[str, str]) -> "Layout":
+        """Return the layout with every column under its entry in `names`."""
+        variables = (
+            v._replace(name=names[v.column] + v.name[len(v.column) :], column=names[v.column])
+            for v in self.variables
+        )
+        kinds = {names[column]: kind for column, kind in self.kinds.items()}
+        return replace(self, kinds=kinds, variables=tuple(variables))
+
     def with_fills(self, fills: Mapping[str, float]) -> "Layout":
         variables = (
             v._replace(fill=fills[v.name]) if v.name in fills else v for v in self.variables

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from streamlda.stats.moments import Floats, Indices, Moments
 from streamlda.stats.sums import ThinRows, ThinSums
 
 # A row costs the square of its categories, so small ones are joined into one of up to this size.
+# All the joints together get twice as many slots, which keeps the sums near the features' size.
 MOST_COMBINATIONS = 128
 
 _TYPES = ("i8", "u8", "u4", "u4", "f8", "u4", "f8")
@@ -65,12 +66,14 @@ class Thin:
     def with_joints(self, n_rows: int) -> "Thin":
         """Join small categories, as far as the rows in each matrix of sums pay for more slots."""
         most = min(math.isqrt(n_rows) // 2, MOST_COMBINATIONS)
-        joints: list[list[int]] = []
+        groups: list[list[int]] = []
         for c in np.argsort(self.sizes, kind="stable").tolist():
-            if not joints or self._combinations([*joints[-1], c]) > most:
-                joints.append([])
-            joints[-1].append(c)
-        return replace(self, joints=tuple(joint for joint in joints if len(joint) > 1))
+            if not groups or self._combinations([*groups[-1], c]) > most:
+                groups.append([])
+            groups[-1].append(c)
+        joints = [group for group in groups if len(group) > 1]
+        slots = np.cumsum([self._combinations(joint) for joint in joints])
+        return replace(self, joints=tuple(joints[: np.count_nonzero(slots <= 2 * most)]))
 
     @cached_property
     def _summed(self) -> list[tuple[int, NDArray[np.uint32]]]:
@@ -103,7 +106,7 @@ class Thin:
         for joint, (low, high) in zip(self.joints, pairwise(joint_edges), strict=True):
             slots, sizes = np.arange(low, high), [self.sizes[c] for c in joint]
             levels = np.concatenate([np.arange(edges[c], edges[c + 1]) for c in joint])
-            codes = np.unravel_index(slots - low, sizes)
+            codes = np.array(list(product(*map(range, sizes)))).T
             members = np.hstack([np.eye(n)[code] for n, code in zip(sizes, codes, strict=True)])
             own = sums[:, low:high]
             sums[:, levels] += own @ members

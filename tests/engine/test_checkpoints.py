@@ -59,6 +59,17 @@ def test_an_interrupted_gzip_file_resumes_inside_it_with_the_same_bits(packed, t
     assert not checkpoint.exists()
 
 
+def test_a_checkpoint_of_other_partitions_is_refused(packed, tmp_path, monkeypatch):
+    checkpoint = tmp_path / "progress.npz"
+    with pytest.raises(KeyboardInterrupt):
+        run(packed, checkpoint, Counter(40_000))
+    saved = checkpoint.read_bytes()
+    monkeypatch.setattr("streamlda.sources.text.parts._LARGEST_BLOCK", 50_000)
+    with pytest.raises(ValueError, match="cut this input differently"):
+        run(packed, checkpoint, Counter())
+    assert checkpoint.read_bytes() == saved
+
+
 def test_a_changed_input_or_option_is_refused_with_the_reason(packed, tmp_path):
     checkpoint = tmp_path / "progress.npz"
     with pytest.raises(OSError, match="gone"):

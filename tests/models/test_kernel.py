@@ -190,3 +190,10 @@ def test_the_order_of_a_tables_columns_does_not_change_the_basis():
 def test_unstandardised_columns_may_be_beyond_the_range_of_float32(unit):
     found, expected = (sl.KernelLDA(n_basis=20, standardise=False).fit(R, y) for R in (X * unit, X))
     assert_allclose(found.predict_proba(X * unit), expected.predict_proba(X), atol=1e-8)
+
+
+@pytest.mark.parametrize("outlier", [30, -1e3, 999_999_999])
+def test_one_far_value_does_not_set_its_columns_unit(outlier):
+    dirty = X.copy()
+    dirty[0, 0] = outlier
+    assert sl.KernelLDA().fit(dirty, y).score(X, y) >= sl.KernelLDA().fit(X, y).score(X, y) - 0.01

@@ -337,3 +337,64 @@ def test_a_dask_array_of_sparse_blocks_is_sparse():
     blocks = da.from_array(X, (700, 4)).map_blocks(sparse.csr_array)
     assert as_source(blocks, Y).is_sparse
     assert_same_statistics(sl.accumulate(blocks, Y), EXPECTED)
+
+
+def test_rows_are_dropped_from_tables_with_polars_text(tmp_path):
+    colours = np.array(["red", "a colour with a long name"])[np.arange(len(Y)) % 2]
+    frame = pl.DataFrame({"x": X[:, 0], "c": colours, "d": colours[::-1].copy(), "label": Y})
+    frame = frame.with_columns(
+        pl.col("d").cast(pl.Categorical),
+        label=pl.when(pl.col("x") < 2).then("label"),
+        tags=pl.concat_list("c"),
+    )
+    frame.write_ipc(tmp_path / "t.arrow")
+    pq.write_table(pa.table(frame.drop("d")), tmp_path / "t.parquet")
+    keep = (X[:, 0] < 2) & (colours == "red")
+    expected = naive_statistics(X[keep, :1], Y[keep])
+    for given in (frame.lazy(), pa.table(frame), tmp_path / "t.arrow", tmp_path / "t.parquet"):
+        with pytest.warns(UserWarning, match="no encoding: tags"):
+            found = stats_of(given, where="c == 'red'")
+        assert_same_statistics(found.select("x"), expected)
+
+
+def test_versions_stay_apart_as_categories_and_are_pointed_out_as_labels(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text("v,x,label\n" + "3.1,1,a\n3.10,2,b\n4,3,a\n4.0,5,b\n")
+    found = sl.accumulate(sl.read(path, label="label"), features=sl.Features(categorical="v"))
+    assert found.feature_names == ["x", "v=4", "v=3.1", "v=3.10"]
+    with pytest.warns(UserWarning, match=r"labels 3\.1 and 3\.10 are the same number"):
+        assert stats_of(path, label="v").classes.tolist() == [3.1, 4]
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_codes_with_leading_zeros_in_one_file_are_text_in_all(tmp_path, names):
+    for name, codes in zip(names, (["02134", "10001"], ["10001", "10001"]), strict=True):
+        (tmp_path / f"{name}.csv").write_text("z,label\n" + "".join(f"{z},a\n" for z in codes * 3))
+    assert stats_of(tmp_path).feature_names == ["z=02134", "z=10001"]
+
+
+@pytest.mark.parametrize("make", [pa.Table.to_pandas, pa.table, pl.from_arrow])
+def test_a_column_name_and_an_array_can_stand_together(make):
+    w = np.arange(len(Y)) % 3 + 1.0
+    expected = naive_statistics(X, Y, w)
+    assert_same_statistics(sl.accumulate(make(TABLE), "label", w), expected)
+    weighted = TABLE.drop_columns("label").append_column("w", pa.array(w))
+    assert_same_statistics(sl.accumulate(make(weighted), Y, "w"), expected)
+    with pytest.raises(ValueError, match="3,000 rows, but sample_weight has 2"):
+        sl.accumulate(make(TABLE), "label", [1, 2])
+
+
+def test_shards_whose_headers_differ_in_case_merge():
+    frame = TABLE.to_pandas().assign(c=Y[::-1], at=pd.date_range("2024", periods=len(Y), freq="h"))
+    frame.loc[::7, "f0"] = np.nan
+    first, second = frame[:1000], frame[1000:].rename(columns=str.upper)
+    whole, start = sl.accumulate(frame, "label"), sl.accumulate(first, "label")
+    by_chunk = start.copy().partial_fit(second.drop(columns="LABEL")[:50], Y[1000:1050])
+    by_chunk.partial_fit(second.drop(columns="LABEL")[50:], Y[1050:])
+    for found in (start + sl.accumulate(second, "LABEL"), by_chunk):
+        assert found.feature_names == whole.feature_names
+        assert found.tally.missing == {"f0": frame["f0"].isna().sum()}
+        np.testing.assert_allclose(found.scatter, whole.scatter, atol=1e-8)
+    np.testing.assert_allclose(
+        (whole - sl.accumulate(second, "LABEL")).means, start.means, atol=1e-9
+    )

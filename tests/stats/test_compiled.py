@@ -15,6 +15,7 @@ from streamlda.features.columns import null_rows
 from streamlda.features.numbers import LONG
 from streamlda.stats.columns import codes_in_use
 from streamlda.stats.moments import WIDE
+from streamlda.stats.thin import Thin
 from tests.support import as_table, assert_same_statistics, blobs, naive_statistics
 
 TYPES = ["f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1", "?"]
@@ -165,3 +166,23 @@ def test_nan_and_infinity_in_long_columns_are_found(count):
     X[gaps, 3], X[77, 5] = 0, np.inf
     with pytest.raises(ValueError, match=r"row 77, column f5: the value is inf"):
         sl.accumulate(as_table(X), y)
+
+
+def test_joined_categories_take_few_slots_however_many_there_are():
+    thin = Thin(sparse.csc_array((1, 0)), (), [8] * 150).with_joints(10**6)
+    assert 1200 < thin.n_slots <= 1200 + 256
+
+
+def test_a_hundred_categories_of_one_level():
+    X, y = blobs(300, 1, 2)
+    table = pa.table({"x": X[:, 0]} | {f"c{c}": ["same"] * 300 for c in range(100)})
+    expected = naive_statistics(np.column_stack([X, np.ones((300, 100))]), y)
+    np.testing.assert_allclose(sl.accumulate(table, y).scatter, expected.scatter, atol=1e-10)
+
+
+@pytest.mark.parametrize("seconds", [-(2**63) + 1, -1, 0, 1_700_000_000, 2**63 - 1])
+def test_the_hour_and_weekday_of_any_timestamp(seconds):
+    table = pa.table({"t": pa.array([seconds], pa.timestamp("s"))})
+    day = ("Thu", "Fri", "Sat", "Sun", "Mon", "Tue", "Wed")[seconds // 86_400 % 7]
+    expected = [f"t.hour={seconds // 3600 % 24}", f"t.weekday={day}"]
+    assert sl.accumulate(table, [0]).feature_names == expected

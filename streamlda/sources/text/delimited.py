@@ -186,8 +186,8 @@ class DelimitedParser:
     def _read_typed(self, text: pa.Buffer) -> dict[int, pa.Array] | None:
         types = self._text_types | self._direct_types
         # Arrow parses int32 a quarter faster than float64, but would take 0x1F for one.
-        narrow = self._whole_fields if self.expects_int32 else {}
-        narrow = {} if narrow and _may_hold_hex(text) else narrow
+        is_safe = self.expects_int32 and self._whole_fields and not _may_hold_hex(text)
+        narrow = self._whole_fields if is_safe else {}
         try:
             cells = _read(text, self.file.header, types | narrow, self._decimal)
         except pa.ArrowInvalid:
@@ -267,7 +267,7 @@ def _read(
         ),
         csv.ParseOptions(
             delimiter=header.delimiter,
-            quote_char=holds(text, b'"') and '"',
+            quote_char='"' if holds(text, b'"') else False,  # Arrow is quicker with none.
             newlines_in_values=True,
             ignore_empty_lines=False,
         ),
@@ -286,6 +286,7 @@ def _read(
 
 
 def _may_hold_hex(text: pa.Buffer) -> bool:
+    """Whether the byte before some x or X is a 0."""
     codes, letters = view(text), (ord(x) for x in (b"x", b"X") if holds(text, x))
     return any((codes[np.flatnonzero(codes[1:] == x)] == ord("0")).any() for x in letters)
 

@@ -155,12 +155,29 @@ class _Reading:
         worded = self.rows[0]
         for index in self.rows[:_TITLE_RECORDS]:
             fields = self.fields(index)
+            if self._is_sentence(index):
+                continue
             if all(fields[1:]) or sum(map(bool, fields)) > max(2, self.width / 2):
                 # If that is data already, the header was one of the rows with gaps.
                 return worded if index != worded and self._is_data(index) else index
             if not any(map(is_value, fields)):
                 worded = index
         return self.rows[0]
+
+    def _is_sentence(self, index: int) -> bool:
+        """Whether this is a title that happens to have a row's number of commas."""
+        text, spaced = self.records.text(index), self.delimiter + " "
+        if not 0 < text.count(spaced) == self.width - 1:
+            return False
+        below = [row for row in self.rows[:_TITLE_RECORDS] if row > index]
+        if len(below) < 2 or spaced in self.records.text(below[0]):
+            return False
+        names, *rows = map(self.fields, below)
+        columns = list(zip(*rows, strict=False))
+        return any(all(map(is_value, column)) for column in columns) and not any(
+            is_value(name) or name.lower() in MISSING_VALUE or name in column
+            for name, column in zip(names, columns, strict=False)
+        )
 
     def _is_data(self, index: int) -> bool:
         """Whether a record is like the rows below it, rather than names for them."""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamlda.sources.tables import TextOptions
+from streamlda.sources.tables import CODES, TextOptions
 from streamlda.sources.text import dates, numbers
 from streamlda.sources.text.cells import MISSING_VALUE, Style, is_one_of, trimmed
 from streamlda.sources.text.records import Mask, as_mask, matches
@@ -149,7 +149,7 @@ def _type(tally: list[int], one_length: bool) -> pa.DataType:
     if 2 * numeric >= present:
         only_digits = tally[Shape.WHOLE] + codes == numeric
         if only_digits and (one_length or codes >= max(2, numeric / 10)):
-            return pa.string()
+            return CODES
         return pa.int64() if tally[Shape.WHOLE] == numeric else pa.float64()
     if 2 * (tally[Shape.DATE] + tally[Shape.TIME]) >= present:
         return dates.TIMESTAMP if tally[Shape.TIME] else pa.date32()

@@ -1,6 +1,8 @@
 """The fields of a JSON Lines file, as a sample of its lines shows them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,12 +72,13 @@ def sample_fields(sample: bytes, name: str, options: TextOptions) -> dict[str, F
     parents = {path[:depth] for path in found for depth in range(1, len(path))}
     paths: dict[str, list[Path]] = defaultdict(list)
     values: dict[str, list[Any]] = defaultdict(list)
+    columns = _column_names(found, sample)
     for path, seen in found.items():
         seen = [value for value in seen if value is not None]
         # A null in place of an object only says that the object's fields are missing.
         if seen or path not in parents:
-            paths[".".join(path)].append(path)
-            values[".".join(path)] += seen
+            paths[columns[path]].append(path)
+            values[columns[path]] += seen
 
     kinds = {column: frozenset(map(type, seen)) for column, seen in values.items()}
     cells = [_scalar_cells(values[column], kinds[column]) for column in values]
@@ -86,6 +89,20 @@ def sample_fields(sample: bytes, name: str, options: TextOptions) -> dict[str, F
         style = inferred.style if stored == pa.string() else replace(inferred.style, decimal=".")
         fields[column] = Field(tuple(paths[column]), kind, stored, style)
     return fields
+
+
+def _column_names(paths: Iterable[Path], sample: bytes) -> dict[Path, str]:
+    """Keys that differ only in letter case are one column, unless some line has two of them."""
+    names = {path: ".".join(path) for path in paths}
+    folded = {name: name.strip().casefold() for name in names.values()}
+    first = {key: name for name, key in reversed(folded.items())}
+    for line in sample.splitlines() if len(first) < len(folded) else ():
+        with suppress(BrokenLine):
+            present = {names[path] for path in read_object(line.decode())}
+            for key, count in Counter(folded[name] for name in present).items():
+                if count > 1:
+                    first.pop(key, None)
+    return {path: first.get(folded[name], name) for path, name in names.items()}
 
 
 def _scalar_cells(values: list[Any], kinds: frozenset[type]) -> pa.Array:

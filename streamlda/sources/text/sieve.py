@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from streamlda.errors import InputError, quoted
 from streamlda.features.place import Place
-from streamlda.sources.tables import CATEGORY, NOTE, Chunk, Request, TextOptions
+from streamlda.sources.tables import CATEGORY, CODES, NOTE, Chunk, Request, TextOptions
 from streamlda.sources.text.cells import Style, convert
 from streamlda.sources.text.inference import infer_columns
 from streamlda.sources.text.records import Mask
@@ -65,7 +65,7 @@ class Sieve:
             style = Style(
                 style.decimal or seen.style.decimal, style.date_order or seen.style.date_order
             )
-            if pa.types.is_string(kind):
+            if kind in (pa.string(), CODES):
                 return convert(cells, CATEGORY, style, None).values.cast(pa.string())
         converted = convert(cells, kind, style, self.request.timezone)
         if pa.types.is_integer(kind) and converted.bad is not None:

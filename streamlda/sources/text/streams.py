@@ -23,7 +23,7 @@ _SIGNATURES = re.compile(
     rb"|(?P<xz>\xfd7zXZ\x00)"
     rb"|(?P<zip>PK(?:\x03\x04|\x05\x06))"
 )
-ENCODING_ADVICE = "Name the file's encoding with --encoding (encoding= in Python), such as cp1252."
+ENCODING_ADVICE = "Name the encoding with --encoding (encoding= in Python), as in cp1252 or utf-16."
 
 
 class Readable(Protocol):

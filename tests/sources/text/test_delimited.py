@@ -27,6 +27,8 @@ SAVED_AS = {
     "CR": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
     "title": "Sales, by city\n\n" + CLEAN,
+    "title as wide as a row": "Sales, by city, Jan 5, 2024\n" + CLEAN,
+    "spaces in the header alone": CLEAN.replace("size,ms,city,", "size, ms, city, "),
     "padded title": "Sales,,,\nExported,2024-01-05,,\n,,,\n" + CLEAN,
     "many comments": "# one\n# two\n# three\n# four\n# five\n" + CLEAN,
     "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),

@@ -143,3 +143,11 @@ def test_keys_that_are_data_are_refused_unless_fields_are_chosen(read):
     with pytest.raises(InputError, match=r"3,001 fields .* keys look like data.*--columns"):
         read(text)
     assert read(text, {"x": pa.float64()}).columns["x"] == [1] * 3000
+
+
+def test_keys_in_another_case_are_one_field_unless_a_line_has_both(read):
+    assert read('{"x": 1, "y": "a"}\n{"X": 2, "Y": "b"}\n').columns == {
+        "x": [1, 2],
+        "y": ["a", "b"],
+    }
+    assert read('{"t": 1}\n{"t": 2, "T": 3}\n').columns == {"t": [1, 2], "T": [None, 3]}
