@@ -37,10 +37,13 @@ class Usage(NamedTuple):
     megabytes: float
 
 
-def best_time(call, repeats, patience=2.5):
-    """Return the best of up to `repeats` calls, stopping once `patience` seconds are spent."""
+def best_time(call, repeats, patience=6):
+    """Return the best of up to `repeats` calls, stopping once `patience` seconds are spent.
+
+    A first call also pays for memory that is new to the process, so a second is always allowed.
+    """
     times = []
-    while len(times) < repeats and sum(times) < patience:
+    while len(times) < repeats and (len(times) < 2 or sum(times) < patience):
         value = None
         gc.collect(0)
         start = time.perf_counter()

@@ -8,8 +8,21 @@ import pyarrow as pa
 
 from streamlda.errors import InputError
 from streamlda.sources.text.limits import MAX_RECORD_BYTES
-from streamlda.sources.text.records import CR, LF, find_quotes, has_simple_quotes, line_breaks, view
+from streamlda.sources.text.records import (
+    CR,
+    LF,
+    QUOTE,
+    Bytes,
+    find_quotes,
+    has_simple_quotes,
+    holds,
+    last_of,
+    line_breaks,
+    view,
+)
 from streamlda.sources.text.streams import ENCODING_ADVICE, Readable
+
+_SLICE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -53,12 +66,16 @@ def cut_blocks(
     joined are exactly the stream, and only the last can lack a line end.
     """
     size = min(size, MAX_RECORD_BYTES)
-    pending, ended = b"", False
+    pending, ended = view(b""), False
     while not ended:
         # Doubling keeps the search for the end of a long record linear.
         wanted = min(max(size, len(pending)), MAX_RECORD_BYTES + 1 - len(pending))
-        fresh = stream.read(wanted)
-        data, ended = pending + fresh, len(fresh) < wanted
+        data = np.empty(len(pending) + wanted, np.uint8)
+        data[: len(pending)] = pending
+        count = stream.readinto(data[len(pending) :])
+        data, ended = data[: len(pending) + count], count < wanted
+        if ended:
+            data = data.copy()  # A short file's block must not hold the room for a long one.
         full = len(data) > MAX_RECORD_BYTES
         length, n_lines, simple = _whole_records(data, delimiter, ended, full)
         if length:
@@ -77,23 +94,28 @@ def line_too_long(name: str, line: int) -> InputError:
     )
 
 
-def end_of_lines(data: bytes) -> int:
+def end_of_lines(data: Bytes) -> int:
     """Return the length of the whole lines. A final CR may be half of a CRLF, so it waits."""
-    feed = data.rfind(b"\n")
-    return max(feed, data.rfind(b"\r", feed + 1, len(data) - 1)) + 1
+    length = last_of(data, LF) + 1
+    return length + last_of(data[length:-1], CR) + 1
 
 
 def _whole_records(
-    data: bytes, delimiter: str | None, ended: bool, full: bool
+    data: Bytes, delimiter: str | None, ended: bool, full: bool
 ) -> tuple[int, int, bool]:
     """Return the length of the whole records in `data`, their lines, and if they are simple."""
     length = len(data) if ended else end_of_lines(data)
     if not length:
         return 0, 0, True
-    codes = view(data)[:length]
-    breaks = line_breaks(codes, returns=b"\r" in data)
-    simple = True
-    if delimiter and b'"' in data and not has_simple_quotes(codes, delimiter, breaks):
+    codes = data[:length]
+    returns, quoted = holds(codes, CR), bool(delimiter) and holds(codes, QUOTE)
+    if not (returns or quoted):
+        # In slices, as a mask of the whole block would not stay in the cache.
+        slices = (codes[at : at + _SLICE] for at in range(0, length, _SLICE))
+        feeds = sum(int(np.count_nonzero(part == LF)) for part in slices)
+        return length, feeds + bool(codes[-1] != LF), True
+    breaks, simple = line_breaks(codes, returns), True
+    if delimiter and quoted and not has_simple_quotes(codes, delimiter, breaks):
         ends = np.flatnonzero(breaks)
         quotes = find_quotes(codes, delimiter, ends)
         outside = quotes.outside(ends)

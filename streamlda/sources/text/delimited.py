@@ -267,7 +267,7 @@ def _read(
         ),
         csv.ParseOptions(
             delimiter=header.delimiter,
-            quote_char='"' if holds(text, b'"') else False,  # Arrow is quicker with none.
+            quote_char='"' if holds(view(text), QUOTE) else False,  # Arrow is quicker with none.
             newlines_in_values=True,
             ignore_empty_lines=False,
         ),
@@ -287,7 +287,8 @@ def _read(
 
 def _may_hold_hex(text: pa.Buffer) -> bool:
     """Whether the byte before some x or X is a 0."""
-    codes, letters = view(text), (ord(x) for x in (b"x", b"X") if holds(text, x))
+    codes = view(text)
+    letters = (x for x in b"xX" if holds(codes, x))
     return any((codes[np.flatnonzero(codes[1:] == x)] == ord("0")).any() for x in letters)
 
 

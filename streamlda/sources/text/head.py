@@ -15,6 +15,7 @@ from streamlda.sources.text.header import find_header
 from streamlda.sources.text.json_fields import sample_fields
 from streamlda.sources.text.json_lines import JsonLines
 from streamlda.sources.text.limits import MAX_RECORD_BYTES, SAMPLE_BYTES
+from streamlda.sources.text.records import view
 from streamlda.sources.text.streams import ENCODING_ADVICE, Readable
 
 _SAMPLE_LINES = 8
@@ -40,7 +41,7 @@ def read_head(stream: Readable, name: str, options: TextOptions) -> tuple[Head, 
             f"{name}: this is one JSON array, and JSON Lines has one object on each line."
             " Convert it with `jq -c '.[]'`."
         )
-    sample = taken[skip : len(taken) if ended else end_of_lines(taken)]
+    sample = taken[skip : len(taken) if ended else end_of_lines(view(taken))]
     if not sample.strip():
         if ended:
             return Head(None, Position(len(taken))), taken

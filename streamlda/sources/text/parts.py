@@ -1,7 +1,9 @@
 """The pieces of a text file that workers parse."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from streamlda.errors import InputError
 from streamlda.features.place import Place
@@ -79,16 +81,13 @@ class RangePart:
             yield from map(reader.parse, reader.blocks(text, self.start))
 
 
-@dataclass
-class _Range:
-    text: Readable
-    left: int
-    name: str
+class _Range(io.RawIOBase):
+    def __init__(self, text: Readable, size: int, name: str) -> None:
+        self._text, self._left, self._name = text, size, name
 
-    def read(self, size: int, /) -> bytes:
-        size = min(size, self.left)
-        data = self.text.read(size)
-        if len(data) < size:
-            raise InputError(f"{self.name}: the file became shorter while it was being read.")
-        self.left -= size
-        return data
+    def readinto(self, room: Any, /) -> int:
+        size = min(len(room), self._left)
+        if self._text.readinto(memoryview(room)[:size]) < size:
+            raise InputError(f"{self._name}: the file became shorter while it was being read.")
+        self._left -= size
+        return size

@@ -20,9 +20,17 @@ def view(data: bytes | pa.Buffer) -> Bytes:
     return np.frombuffer(data, np.uint8)
 
 
-def holds(data: pa.Buffer, byte: bytes) -> bool:
-    """Like `byte in data`, with no copy and no mask."""
-    return data.size > 0 and bool(np.strings.find(view(data).view(f"S{data.size}"), byte) >= 0)
+def _as_string(codes: Bytes) -> NDArray[np.bytes_]:
+    """Return the bytes as one string, which NumPy searches with no copy and no mask."""
+    return codes.view(f"S{len(codes)}") if len(codes) else np.array([b""])
+
+
+def last_of(codes: Bytes, byte: int) -> int:
+    return int(np.strings.rfind(_as_string(codes), bytes([byte]))[0])
+
+
+def holds(codes: Bytes, byte: int) -> bool:
+    return bool(np.strings.find(_as_string(codes), bytes([byte]))[0] >= 0)
 
 
 def line_breaks(codes: Bytes, returns: bool = True) -> Mask:

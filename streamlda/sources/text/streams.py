@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -30,6 +30,9 @@ class Readable(Protocol):
     def read(self, size: int, /) -> bytes:
         """Return `size` bytes, or fewer only at the end."""
 
+    def readinto(self, room: Any, /) -> int:
+        """Like `read`, into an array of bytes. Return how many there were."""
+
 
 class Replay(io.RawIOBase):
     """Bytes already taken from a stream, followed by the rest of it."""
@@ -40,9 +43,9 @@ class Replay(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int = -1, /) -> bytes:
-        data = self._taken.read(size)
-        return data + self._rest.read(size - len(data)) if len(data) < size else data
+    def readinto(self, room: Any, /) -> int:
+        count = self._taken.readinto(room)
+        return count + self._rest.readinto(memoryview(room)[count:]) if count < len(room) else count
 
 
 @dataclass(frozen=True)
