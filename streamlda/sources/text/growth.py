@@ -1,9 +1,10 @@
 """Know a log again after it has grown, been renamed or been compressed."""
 
 import re
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+
+import google_crc32c as crc
 
 from streamlda.errors import InputError
 from streamlda.features.receipt import Receipt
@@ -27,7 +28,7 @@ def opening_receipt(location: Location, text: Readable, start: Position) -> Rece
     return Receipt(
         *whereabouts(location),
         length=start.offset,
-        digest=str(zlib.crc32(taken[: start.offset])),
+        digest=str(crc.value(taken[: start.offset])),
         first=short_hash(taken[: end.start() if end else None]),
         head=short_hash(taken) if len(taken) == start.offset + HEAD_BYTES else "",
         line=start.line,
@@ -45,7 +46,7 @@ class Follower:
             self.receipt = replace(
                 self.receipt,
                 length=block.stop.offset,
-                digest=str(zlib.crc32(block.data, int(self.receipt.digest))),
+                digest=str(crc.extend(int(self.receipt.digest), block.data)),
                 line=block.stop.line,
                 unended=unended_length(block),
             )
@@ -73,7 +74,7 @@ def known_starts(
     for stop in sorted({at for c in candidates for at in (c.length - c.unended, c.length)}):
         rest = Replay(ahead, text)
         while offset < stop and (data := rest.read(min(_STEP, stop - offset))):
-            offset, checksum = offset + len(data), zlib.crc32(data, checksum)
+            offset, checksum = offset + len(data), crc.extend(checksum, data)
         if offset < stop:
             break
         ahead = rest.read(2)
@@ -85,7 +86,7 @@ def known_starts(
             continue
         length, line = known.length, known.line
         if known.unended and (end := _LINE_END.match(after)):
-            length, checksum = length + end.end(), zlib.crc32(end[0], checksum)
+            length, checksum = length + end.end(), crc.extend(checksum, end[0])
         elif known.unended and after:
             length, line = length - known.unended, line - 1
             checksum = marks[length][0]
