@@ -11,7 +11,7 @@ from scipy import sparse
 from streamlda.errors import InputError
 from streamlda.features.blocks import Block
 from streamlda.features.encoding import Encoding
-from streamlda.solve.decisions import log_posteriors, log_priors, posteriors
+from streamlda.solve.decisions import first_largest, log_posteriors, log_priors, posteriors
 from streamlda.solve.linear import Directions, LinearRule, LinearSolution, reduced_rule
 from streamlda.solve.quadratic import QuadraticSolution
 from streamlda.solve.screening import LinearScreen, Screened
@@ -80,7 +80,7 @@ class Predictor(ABC):
     def choose_from(self, scores: Floats) -> Indices:
         """Return `choose` for scores that are already at hand."""
         if self.costs is None:
-            return scores.argmax(axis=1)
+            return first_largest(scores)
         return (posteriors(scores.copy()) @ self.costs).argmin(axis=1)
 
     def labels(self, block: Block) -> NDArray:

@@ -83,11 +83,14 @@ class LinearSolution:
         """
         middle, roots = priors @ self.whitened_means, np.sqrt(priors)[:, None]
         means = self.whitened_means - middle
-        classes, spreads = _leading_left_vectors(roots * means, self.n_directions)
-        mixture = roots * np.divide(classes, spreads, out=np.zeros_like(classes), where=spreads > 0)
         # Past _SMALL the vectors come from the Gram matrix, so its rounding costs nothing more.
-        by_gram = _SMALL < len(means) <= means.shape[1]
-        positions = means @ means.T @ mixture if by_gram else means @ (means.T @ mixture)
+        gram = means @ means.T if _SMALL < len(means) <= means.shape[1] else None
+        if gram is None:
+            classes, spreads = _leading_left_vectors(roots * means, self.n_directions)
+        else:
+            classes, spreads = _leading_eigenvectors(roots * gram * roots.T, self.n_directions)
+        mixture = roots * np.divide(classes, spreads, out=np.zeros_like(classes), where=spreads > 0)
+        positions = means @ (means.T @ mixture) if gram is None else gram @ mixture
         away = np.abs(positions) > 1e-6 * np.abs(positions).max(axis=0)
         signs = np.where(positions[away.argmax(axis=0), np.arange(len(spreads))] > 0, -1.0, 1.0)
         scalings = (self.coefficients - priors @ self.coefficients).T @ (mixture * signs)
@@ -130,11 +133,12 @@ def _leading_left_vectors(matrix: Floats, count: int) -> tuple[Floats, Floats]:
     if min(matrix.shape) <= _SMALL:
         vectors, values, _ = np.linalg.svd(matrix, full_matrices=False)
         return vectors[:, :count], values[:count] * (values[:count] > 1e-11 * values[0])
-    tall = matrix.shape[0] > matrix.shape[1]
-    gram = matrix.T @ matrix if tall else matrix @ matrix.T
+    vectors, values = _leading_eigenvectors(matrix.T @ matrix, count)
+    return matrix @ vectors / np.where(values > 0, values, 1), values
+
+
+def _leading_eigenvectors(gram: Floats, count: int) -> tuple[Floats, Floats]:
+    """Return the leading eigenvectors and the roots of their eigenvalues, or 0 for rounding."""
     squares, vectors = np.linalg.eigh(gram)
     squares, vectors = squares[::-1][:count], np.ascontiguousarray(vectors[:, ::-1][:, :count])
-    values = np.sqrt(squares * (squares > len(gram) * EPSILON * squares.max(initial=0)))
-    if tall:
-        vectors = matrix @ vectors / np.where(values > 0, values, 1)
-    return vectors, values
+    return vectors, np.sqrt(squares * (squares > len(gram) * EPSILON * squares.max(initial=0)))

@@ -1,6 +1,7 @@
 """Quadratic discriminants: a regularised covariance for each class."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +55,20 @@ class QuadraticSolution:
 
     def distances(self, centred: Floats) -> Floats:
         """Return the squared Mahalanobis distance of each centred row from each class, (n, K)."""
+        if self._unscaled is not None:
+            return self._unscaled.distances(centred)
         return self.metric.distances(self.front.apply(centred))
+
+    @cached_property
+    def _unscaled(self) -> FullMetric | None:
+        """The metric in the data's own units, for short rows, which NumPy is slow to scale."""
+        front, metric = self.front, self.metric
+        steps = front.basis, front.directions, front.factor
+        only_scales = all(step is None for step in steps)
+        if not (isinstance(metric, FullMetric) and only_scales and len(front.scale) <= 64):
+            return None
+        means = metric.means / np.where(front.scale > 0, front.scale, 1)
+        return FullMetric(means, metric.inverses * front.scale)
 
     def expanded(self) -> tuple[Floats, Floats, Floats] | None:
         """Return A, B and c with distances x² @ A + x @ B + c, if the covariances are diagonal.

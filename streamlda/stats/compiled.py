@@ -58,14 +58,18 @@ def add_rows(
             if len(thin.fills):
                 _fill_holes(thin, picked, listed, block)
             _centre(rows, picked, block, notes, sums)
-            _add_levels(thin, picked, block, notes, thin_sums)
+            _count_levels(thin, picked, notes, thin_sums.sums)
             _add_entries(thin, picked, listed, block, notes, thin_sums)
             low = 0
             while len(sums.products) and low < len(picked):
                 high = low + 1 if len(sums.products) > 1 else len(picked)
                 while high < len(picked) and notes.classes[high] == notes.classes[low]:
                     high += 1
-                _add_products(block, low, high - low, width, sums.products, notes.matrices[low])
+                k = notes.matrices[low]
+                _add_products(block, low, high - low, width, sums.products, k)
+                if len(notes.levels):
+                    _add_pairs(notes, low, high, thin_sums.gram[k])
+                    _add_by_level(block, notes, low, high, thin_sums.cross[k])
                 low = high
 
 
@@ -236,38 +240,39 @@ def _add_tile(a: int, b: int, count: int, vectors: int, out: int, step: int) -> 
 
 
 @inner
-def _add_levels(
-    thin: ThinRows, picked: NDArray, block: Floats, notes: Notes, sums: ThinSums
-) -> None:
-    levels, classes, matrices, weights, roots = notes
+def _count_levels(thin: ThinRows, picked: NDArray, notes: Notes, sums: Floats) -> None:
+    levels = notes.levels
     for c in range(len(levels)):
         start, offset = thin.codes[c], thin.offsets[c]
         for r in range(len(picked)):
             levels[c, r] = offset + read(start + 4 * np.int64(picked[r]), np.uint32)
-    if len(sums.gram):
-        _add_pairs(notes, len(picked), sums.gram)
     for r in range(len(picked) if len(levels) else 0):
-        weight, own = weights[r], address(sums.sums, (classes[r], 0))
+        weight, own = notes.weights[r], address(sums, (notes.classes[r], 0))
         for c in range(len(levels)):
             _add_one(own + 8 * levels[c, r], weight)
-        if not len(sums.gram):
-            continue
-        for panel in range(len(block)):
-            own = address(sums.cross, (matrices[r], panel, 0, 0))
+
+
+@inner
+def _add_by_level(block: Floats, notes: Notes, low: int, high: int, cross: Floats) -> None:
+    levels, roots = notes.levels, notes.roots
+    for panel in range(len(block)):
+        own = address(cross, (panel, 0, 0))
+        for r in range(np.uint64(low), np.uint64(high)):
             values = _panel_row(block, panel, r, roots[r])
             for c in range(len(levels)):
                 _add_panel_row(own + 8 * PANEL * levels[c, r], values)
 
 
 @inner
-def _add_pairs(notes: Notes, count: int, gram: Floats) -> None:
+def _add_pairs(notes: Notes, low: int, high: int, gram: Floats) -> None:
     """Three pairs of categories at a time: few tables are in use, and no sum waits for its last."""
-    levels, size = notes.levels, len(notes.levels)
+    levels, weights, size = notes.levels, notes.weights, len(notes.levels)
+    start, step = address(gram, (0, 0)), gram.strides[0]
     for c in range(size - 1):
         for later in range(c + 1, size, 3):
             second, third = np.uint64(min(later + 1, size - 1)), np.uint64(min(later + 2, size - 1))
-            for r in range(count):
-                row, weight = address(gram, (notes.matrices[r], levels[c, r], 0)), notes.weights[r]
+            for r in range(np.uint64(low), np.uint64(high)):
+                row, weight = start + step * levels[np.uint64(c), r], weights[r]
                 cells = levels[np.uint64(later), r], levels[second, r], levels[third, r]
                 _add_one(row + 8 * cells[0], weight)
                 if later + 1 < size:

@@ -75,9 +75,12 @@ class Moments:
         """
         shares = self.weights if shares is None else shares
         first = self.means[np.argmax(shares)]
+        gaps = self.means - first
         # Not `@`: it would leave NumPy's BLAS threads spinning while SciPy's start on the solve.
-        centre = first + np.einsum("k,kd->d", shares / shares.sum(), self.means - first)
-        return centre, (self.means - centre) + self.residues
+        centre = first + np.einsum("k,kd->d", shares / shares.sum(), gaps)
+        np.subtract(self.means, centre, out=gaps)
+        gaps += self.residues
+        return centre, gaps
 
     def scatter(self) -> Floats:
         """Return the pooled within-class scatter, (d, d). Do not write to it."""

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from sklearn.utils.class_weight import compute_class_weight
 
 from streamlda.errors import InputError, StreamLDAWarning
-from streamlda.solve.decisions import class_factors, class_priors, log_posteriors
+from streamlda.solve.decisions import class_factors, class_priors, first_largest, log_posteriors
 
 CLASSES, COUNTS = np.array([1, 2, 5]), np.array([6.0, 3.0, 1.0])
 
@@ -55,3 +55,11 @@ def test_class_weights_follow_their_rules():
 def test_log_posteriors_are_exact_at_both_ends():
     found = log_posteriors(np.array([[0.0, -50.0, -5000.0]]) + 1024)
     assert_allclose(found, [[-np.exp(-50), -50, -5000]], rtol=1e-14)
+
+
+def test_the_first_of_the_largest_scores_wins_in_either_memory_order():
+    for n_classes in (2, 3, 16, 17):
+        scores = np.log(np.random.default_rng(0).integers(1, 4, (5000, n_classes)))
+        scores[scores == 0] = -np.inf
+        for given in (scores, np.asfortranarray(scores)):
+            np.testing.assert_array_equal(first_largest(given), scores.argmax(axis=1))
