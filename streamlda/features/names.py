@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from streamlda.errors import unknown_name
 
 
+def folded_name(name: str) -> str:
+    """Return what the spellings of one name have in common."""
+    return name.strip().casefold()
+
+
 def match_names(wanted: Sequence[str], present: Sequence[str]) -> dict[str, str]:
     """Map each wanted name to the column that has it, exactly or else in another letter case."""
     exact = set(present)
@@ -12,8 +17,8 @@ def match_names(wanted: Sequence[str], present: Sequence[str]) -> dict[str, str]
         return {name: name for name in wanted}
     folded: dict[str, list[str]] = {}
     for name in exact.difference(wanted):
-        folded.setdefault(name.strip().casefold(), []).append(name)
-    found = {n: [n] if n in exact else folded.get(n.strip().casefold(), []) for n in wanted}
+        folded.setdefault(folded_name(name), []).append(name)
+    found = {n: [n] if n in exact else folded.get(folded_name(n), []) for n in wanted}
     return {name: matches[0] for name, matches in found.items() if len(matches) == 1}
 
 

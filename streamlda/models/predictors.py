@@ -11,10 +11,10 @@ from scipy import sparse
 from streamlda.errors import InputError
 from streamlda.features.blocks import Block
 from streamlda.features.encoding import Encoding
-from streamlda.solve.decisions import first_largest, log_posteriors, log_priors, posteriors
+from streamlda.solve.decisions import log_posteriors, log_priors, posteriors
 from streamlda.solve.linear import Directions, LinearRule, LinearSolution, reduced_rule
 from streamlda.solve.quadratic import QuadraticSolution
-from streamlda.solve.screening import LinearScreen, Screened
+from streamlda.solve.screening import LinearScreen, Screened, first_largest
 from streamlda.stats.moments import Floats, Indices
 
 # Fewer rows do not repay the set-up of a screen.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from streamlda.errors import InputError, listing, unknown_name, warn
 from streamlda.solve.options import bad_option, is_number
 from streamlda.stats.labels import label_text, plain_spelling
-from streamlda.stats.moments import Floats, Indices
+from streamlda.stats.moments import Floats
 
 _PRIORS = '"proportions", "uniform", or a list or dict of probabilities'
 _CLASS_WEIGHT = '"balanced", "sqrt" or a dict of positive numbers by class'
@@ -147,14 +147,3 @@ def _check_length(name: str, length: int, classes: NDArray) -> None:
             f"{name} is for {length:,} classes, but the data has {len(classes):,}: "
             f"{listing(classes)}. Give one entry for each, in that order."
         )
-
-
-def first_largest(scores: Floats) -> Indices:
-    """Return `scores.argmax(axis=1)`, which NumPy is slow to find for a few long columns."""
-    if not (scores.flags.f_contiguous and len(scores) >= 4096 and scores.shape[1] <= 16):
-        return scores.argmax(axis=1)
-    best, chosen = scores[:, 0].copy(), np.zeros(len(scores), np.uint8)
-    for k, column in enumerate(scores.T[1:], 1):
-        np.maximum(chosen, (column > best) * np.uint8(k), out=chosen)
-        np.maximum(best, column, out=best)
-    return chosen.astype(np.intp)

@@ -35,6 +35,15 @@ def leaders(scores: NDArray, slack: NDArray | float) -> Screened:
     return index.astype(np.intp), np.flatnonzero(count != 1)
 
 
+def first_largest(scores: NDArray) -> NDArray:
+    """Return `scores.argmax(axis=1)`, through `leaders` where there are a few long columns."""
+    if not (scores.flags.f_contiguous and len(scores) >= 4096 and scores.shape[1] <= 16):
+        return scores.argmax(axis=1)
+    chosen, tied = leaders(scores.T, 0)
+    chosen[tied] = scores[tied].argmax(axis=1)
+    return chosen
+
+
 class LinearScreen:
     """A linear rule for rows as they stand: not centred, and in the given precision."""
 

@@ -4,7 +4,8 @@ from numpy.testing import assert_allclose
 from sklearn.utils.class_weight import compute_class_weight
 
 from streamlda.errors import InputError, StreamLDAWarning
-from streamlda.solve.decisions import class_factors, class_priors, first_largest, log_posteriors
+from streamlda.solve.decisions import class_factors, class_priors, log_posteriors
+from streamlda.solve.screening import first_largest
 
 CLASSES, COUNTS = np.array([1, 2, 5]), np.array([6.0, 3.0, 1.0])
 

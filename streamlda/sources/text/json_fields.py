@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamlda.errors import InputError
+from streamlda.features.names import folded_name
 from streamlda.sources.tables import TextOptions
 from streamlda.sources.text.cells import Style
 from streamlda.sources.text.inference import infer_columns
@@ -94,7 +95,7 @@ def sample_fields(sample: bytes, name: str, options: TextOptions) -> dict[str, F
 def _column_names(paths: Iterable[Path], sample: bytes) -> dict[Path, str]:
     """Keys that differ only in letter case are one column, unless some line has two of them."""
     names = {path: ".".join(path) for path in paths}
-    folded = {name: name.strip().casefold() for name in names.values()}
+    folded = {name: folded_name(name) for name in names.values()}
     first = {key: name for name, key in reversed(folded.items())}
     for line in sample.splitlines() if len(first) < len(folded) else ():
         with suppress(BrokenLine):

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
 from streamlda.errors import InputError, listing, quoted
-from streamlda.features.names import match_names
+from streamlda.features.names import folded_name, match_names
 from streamlda.features.place import Place
 from streamlda.sources.tables import AS_WRITTEN, CATEGORY, Chunk, Request, TextOptions
 from streamlda.sources.text.blocks import Block
@@ -105,7 +105,7 @@ class JsonParser:
 
     @cached_property
     def _folded(self) -> dict[str, str]:
-        return {name.strip().casefold(): name for name in self.fields}
+        return {folded_name(name): name for name in self.fields}
 
     @cached_property
     def _usual_line(self) -> str:
@@ -114,7 +114,7 @@ class JsonParser:
     def _respells_a_column(self, records: Records, unusual: Indices, sieve: Sieve) -> bool:
         """Note the new fields in the unusual lines, and tell if one is a requested column."""
         new = [".".join(path) for path in new_paths(records, unusual, self._known_paths)]
-        wanted = {name for name in new if name.strip().casefold() in self._folded}
+        wanted = {name for name in new if folded_name(name) in self._folded}
         for name in [name for name in new if name not in wanted][:_MAX_NOTES]:
             sieve.note(
                 f"the field {quoted(name)} first appears after the start of a file, where columns"
@@ -209,7 +209,7 @@ class JsonParser:
                 continue
             for path, value in found.items():
                 if path not in owners:
-                    owners[path] = self._folded.get(".".join(path).strip().casefold())
+                    owners[path] = self._folded.get(folded_name(".".join(path)))
                 if value is None:
                     continue
                 if (name := owners[path]) is not None:
