@@ -17,7 +17,8 @@ PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^( *)```python[ \t]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 EXAMPLE = re.compile(rb">>> (?!.*\+SKIP)")
-LOCAL_LINK = re.compile(r"\]\((?!\w+:|#)([^)#\s]+)")
+FENCE = re.compile(r"```.*?```", re.DOTALL)
+LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)")
 
 
 def name_of(page):
@@ -37,10 +38,17 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         exec(compile(source, str(page), "exec"), vars(module))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_every_local_link_leads_to_a_file(page):
-    links = LOCAL_LINK.findall(CODE.sub("", page.read_text("utf-8")))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("C*.md")}), ids=name_of)
+def test_every_local_link_leads_to_a_file_and_its_heading(page):
+    for path, anchor in LOCAL_LINK.findall(CODE.sub("", page.read_text("utf-8"))):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
 @pytest.mark.parametrize(
