@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from streamlda.errors import InputError, listing
 from streamlda.stats.kernel.column_views import codes_in_use, recoded
 from streamlda.stats.moments import Indices
-from streamlda.stats.spelling import loosely, parse_value, shortest, spell
+from streamlda.stats.spelling import in_utc, loosely, parse_value, shortest, spell
 
 # Up to this many fractional values pass as classes, such as ratings of 0.5 to 5.
 MOST_FRACTIONAL_CLASSES = 20
@@ -242,7 +242,7 @@ def _comparable(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray]:
         ):
             return _one_precision(*sides)
     if "M" in (a.dtype.kind, b.dtype.kind):
-        return _spelled(a), _spelled(b)
+        return _spellings_of_times(a, b)[-1]
     a_text, b_text = (v if _is_text(v) else _spelled(v) for v in (a_typed, b_typed))
     return a_text, b_text
 
@@ -251,10 +251,19 @@ def _one_calendar(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray]:
     """Return dates in their one spelling, where two programs have written them differently."""
     if not (_DATE.match(a[0]) and _DATE.match(b[0])):
         return a, b
+    ways = [(a, b), *filter(lambda sides: _stay_apart(sides, a, b), _spellings_of_times(a, b))]
+    return min(ways, key=lambda sides: len({*sides[0], *sides[1]}))
+
+
+def _spellings_of_times(a: NDArray, b: NDArray) -> list[tuple[NDArray, NDArray]]:
+    """Return both sides spelled, and then in UTC unless that would join two classes of one."""
     spelled = _spelled(a), _spelled(b)
-    ours, theirs = (set(side.tolist()) for side in spelled)
-    stay_apart = (len(ours), len(theirs)) == (len(a), len(b))
-    return spelled if stay_apart and len(ours | theirs) < len({*a, *b}) else (a, b)
+    instants = objects(map(in_utc, spelled[0])), objects(map(in_utc, spelled[1]))
+    return [spelled, instants] if _stay_apart(instants, a, b) else [spelled]
+
+
+def _stay_apart(sides: tuple[NDArray, NDArray], a: NDArray, b: NDArray) -> bool:
+    return len(set(sides[0])) == len(set(a)) and len(set(sides[1])) == len(set(b))
 
 
 def _one_precision(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray]:

@@ -7,7 +7,7 @@ that may belong to a code are kept: 02134 is not 2134, 3.10 is not 3.1 and 250.0
 import math
 import re
 from contextlib import suppress
-from datetime import datetime, time
+from datetime import UTC, datetime, time
 from functools import lru_cache
 from typing import Any
 
@@ -56,6 +56,14 @@ def _spell_text(text: str) -> str:
             parsed = (datetime if moment[1] else time).fromisoformat(text)
             return str(parsed).removesuffix(" 00:00:00")
     return text
+
+
+def in_utc(spelling: str) -> str:
+    """Return a time with an offset as a typed column's label spells it: in UTC, with no zone."""
+    with suppress(ValueError, OverflowError):
+        if _MOMENT.fullmatch(spelling) and (moment := datetime.fromisoformat(spelling)).tzinfo:
+            return spell(moment.astimezone(UTC).replace(tzinfo=None))
+    return spelling
 
 
 def parse_value(text: str) -> bool | int | float | None:

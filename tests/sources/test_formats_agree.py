@@ -123,3 +123,15 @@ def test_a_list_where_the_model_has_text_is_refused(tmp_path):
     frame = in_every_format(tmp_path, c=list("abababab"))[0]
     with pytest.raises(sl.InputError, match="column c: expected one value in each row, found list"):
         sl.LDA().fit(frame, "label").predict(frame.assign(c=[[1]] * 600))
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Europe/Paris"])
+def test_an_instant_is_one_class_in_whatever_zone_it_is_written(tmp_path, zone):
+    frame, *paths = in_every_format(tmp_path, when=MOMENTS.tz_localize(zone))
+    for some in (paths, paths[::-1], paths[:2]):
+        stats = sl.accumulate(sl.read(some, label="when", columns="x"))
+        assert stats.counts.tolist() == (len(some) * np.bincount(PICKS)).tolist()
+    right = LinearDiscriminantAnalysis().fit(X, PICKS).score(X, PICKS)
+    sources = [sl.read(rows, label="when", columns="x") for rows in (frame, *paths)]
+    for model in map(sl.LDA().fit, sources):
+        assert [model.score(source) for source in sources] == pytest.approx([right] * 4)
