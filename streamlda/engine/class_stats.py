@@ -16,17 +16,19 @@ from streamlda.engine.checkpoint import Checkpoint, Packed, as_checkpoint
 from streamlda.engine.execution import Execution
 from streamlda.engine.first_passes import with_clip_limits, with_vocabulary
 from streamlda.engine.passes import Finished, require_labels
-from streamlda.errors import InputError, VocabularyError, listing, unknown_name, warn
+from streamlda.errors import InputError, VocabularyError, listing, quoted, unknown_name, warn
 from streamlda.features.encoder import Encoder
 from streamlda.features.encoding import Encoding
 from streamlda.features.options import Features, as_features
 from streamlda.output.locking import SavedFile, taking_turns
 from streamlda.output.tables import ROWS, Section, Tabular, label_texts
 from streamlda.rows.batch import Skip
+from streamlda.rows.names import match_names
+from streamlda.rows.values import SPELLING
 from streamlda.sources.incremental.ledger import Ledger
 from streamlda.sources.read import as_source
 from streamlda.sources.source import Source
-from streamlda.stats.layout import Layout
+from streamlda.stats.layout import Family, Kind, Layout
 from streamlda.stats.moments import Floats, Keeps, Moments
 from streamlda.stats.statistics import Statistics
 from streamlda.storage import PathLike
@@ -218,6 +220,8 @@ class ClassStats(Tabular):
             raise InputError(f"Statistics combine with statistics, not {type(other).__name__}.")
         if self.n_rows and other.n_rows:
             self.features.check_joins(other.features, (side.layout for side in (self, other)))
+            _require_one_clock(self, other)
+            _require_one_clock(other, self)
 
     def __add__(self, other: "ClassStats") -> Self:
         return self.merge(other) if isinstance(other, ClassStats) else NotImplemented
@@ -485,6 +489,21 @@ class ClassStats(Tabular):
             f"{len(self.classes):,} classes ({listing(self.classes, 5)}), "
             f"{self.keeps.replace('_', ' ')}>"
         )
+
+
+def _require_one_clock(old: ClassStats, new: ClassStats) -> None:
+    """The first release took Parquet's INT96 times as they are stored, whatever the `timezone`."""
+    if old.features.spelling == new.features.spelling or old.features.timezone in (None, "UTC"):
+        return
+    if old.features.spelling == SPELLING or all(r.is_text for r in old.ledger.receipts):
+        return
+    for column, own in match_names(list(new.layout.kinds), list(old.layout.kinds)).items():
+        if new.layout.kinds[column].zone and old.layout.kinds[own] == Kind(Family.TIMESTAMP):
+            raise InputError(
+                f"One side comes from a release that left Spark's times in UTC, so the hours of "
+                f"{quoted(column)} may not line up. Give the new shards its `features` (--like on "
+                "the command line), or fit its rows again."
+            )
 
 
 def accumulate(

@@ -105,13 +105,13 @@ class ParquetTable(FileTable):
 
     def partitions(self, scan: Scan) -> Iterator[Partition]:
         plan, file_size = scan.plan, self.size or 0
-        whole = RowGroups(self.file, scan)
+        whole = RowGroups(self.file, scan, as_stored=self._as_stored)
         if file_size <= SMALL_FILE and not plan.one_batch:
             yield Partition(whole.batches, file_size)
             return
         with _opener(self.file) as reader_of:
             parquet = reader_of()
-            metadata, reader = parquet.metadata, _choose_reader(parquet, scan, self.name)
+            metadata, reader = parquet.metadata, _choose_reader(parquet, whole)
         step, shared = reader.step, reader.held > min(OWN_READER_BYTES, plan.memory)
         room = 2 * plan.memory * plan.workers
         # Arrow's own threads each keep what they free, which about doubles the reader's memory.
@@ -203,10 +203,11 @@ class _Reader:
     has_long_pages: bool
 
 
-def _choose_reader(parquet: "pq.ParquetFile", scan: Scan, where: str) -> _Reader:
+def _choose_reader(parquet: "pq.ParquetFile", rows: "RowGroups") -> _Reader:
+    scan = rows.scan
     schema, metadata = flat_schema(parquet.schema_arrow), parquet.metadata
     stored = dict(zip(schema.names, schema.types, strict=True))
-    found = scan.match(schema.names, where)
+    found = scan.match(schema.names, rows.file.name)
     wanted = set(found.values())
     texts = {name for name in wanted if is_text(stored[name]) or _is_bytes(stored[name])}
     coded = texts & {own for name, own in found.items() if types.is_dictionary(scan.types[name])}
@@ -249,6 +250,11 @@ def _choose_reader(parquet: "pq.ParquetFile", scan: Scan, where: str) -> _Reader
         size, most = min(plan.batch_bytes, 100_000 * row_bytes), BATCH_ROWS
     step = batch_rows(replace(plan, batch_bytes=min(size, max(room, 1 << 18))), row_bytes, most)
     instants = _instants(parquet, schema)
+    if rows.as_stored:
+        # A model of the first release goes on taking the times that it knows as they are stored.
+        for name, own in found.items():
+            if scan.kinds.get(name) == Kind(Family.TIMESTAMP):
+                instants.pop(own, None)
     casts = {
         name: kind
         for name, own in found.items()
@@ -276,8 +282,7 @@ def _meant_type(
     """Return the type that the source's schema or the model gives a column, if it is another."""
     kind, wanted = scan.kinds.get(name), scan.types[name]
     if instant is not None:
-        # A model that knows the column with no zone goes on taking its times as they are stored.
-        return None if kind == Kind(Family.TIMESTAMP) else instant
+        return instant
     if _is_bytes(stored):
         if name == scan.label:
             return CATEGORY if scan.label_is_text else None
@@ -308,13 +313,14 @@ class RowGroups:
     metadata: "pq.FileMetaData | None" = None
     # Choosing it looks at every row group, so the partitions of a file are given one choice.
     reader: _Reader | None = None
+    as_stored: bool = False
 
     def batches(self, on_all_cores: bool = False) -> Iterator[Batch]:
         name, scan, metadata, reader = self.file.name, self.scan, self.metadata, self.reader
         with _opener(self.file) as reader_of:
             if metadata is None or reader is None:
                 parquet = reader_of()
-                metadata, reader = parquet.metadata, reader or _choose_reader(parquet, scan, name)
+                metadata, reader = parquet.metadata, reader or _choose_reader(parquet, self)
             groups = range(metadata.num_row_groups) if self.groups is None else self.groups
             columns, start, deleted = list(reader.columns.values()), self.start, self.file.deleted
             parquet = reader_of(metadata=metadata, read_dictionary=reader.dictionaries)

@@ -70,6 +70,25 @@ def test_int96_times_are_in_utc(saved):
     assert stats.feature_names == ["t.hour=22", "t.weekday=Sun"]
 
 
+def test_int96_times_join_a_fit_on_text_in_its_zone(saved, tmp_path):
+    (tmp_path / "t.csv").write_text("t,y\n" + "2024-01-01T03:00:00Z,0\n" * 5)
+    stats = stats_of(tmp_path / "t.csv", sl.Features(timezone="America/New_York"))
+    path = saved({"t": [dt.datetime(2024, 1, 1, 3)] * 120, "y": Y}, **SPARK)
+    stats.partial_fit(sl.read(path, label="y"))
+    assert stats.feature_names == ["t.hour=22", "t.weekday=Sun"]
+
+
+def test_int96_hours_of_the_first_release_merge_only_with_their_like(saved):
+    times = [dt.datetime(2024, 1, 1, 3)] * 120
+    first, second = (saved({"t": times, "y": Y + n}, f"{n}.parquet", **SPARK) for n in (0, 1))
+    old = stats_of(first, sl.Features(timezone="America/New_York", spelling=1))
+    new = stats_of(second, sl.Features(timezone="America/New_York"))
+    for one, other in ((old, new), (new, old)):
+        with pytest.raises(sl.InputError, match=r'hours of "t" may not line up.*--like'):
+            one.merge(other)
+    assert (old + stats_of(second, old.features)).feature_names == ["t.hour=3", "t.weekday=Mon"]
+
+
 def spark_vectors(rows, is_sparse):
     def vector(row, sparse):
         at = np.flatnonzero(row)
