@@ -30,11 +30,11 @@ from streamlda.sources.text.cells.inference import (
 from streamlda.sources.text.csv.header import Header, find_header, is_value
 from streamlda.sources.text.csv.screening import (
     Lines,
-    count_totals,
     escape_advice,
     reject_totals,
     repeated_headers,
     screen,
+    words_for_totals,
 )
 from streamlda.sources.text.line_format import LineFormat, RowFilter, TextSample
 from streamlda.sources.text.options import WHITESPACE
@@ -80,7 +80,7 @@ class Delimited(LineFormat):
     Attributes
     ----------
     names : one for each field, and empty for a field that is no column.
-    may_end_in_totals : the sample has no row of data with a word such as Total.
+    totals : the words such as Total that no row of data in the sample has.
     warnings : what the user should hear of the header and the sample.
     """
 
@@ -88,7 +88,7 @@ class Delimited(LineFormat):
     names: tuple[str, ...]
     columns: tuple[InferredColumn, ...]
     namesakes: tuple[Namesake, ...]
-    may_end_in_totals: bool
+    totals: frozenset[str]
     warnings: tuple[str, ...]
 
     @classmethod
@@ -117,7 +117,7 @@ class Delimited(LineFormat):
             names,
             tuple(columns),
             namesakes,
-            len(records) > 2 and count_totals(texts) <= (not sample.goes_on),
+            words_for_totals(texts, most=not sample.goes_on) if len(records) > 2 else frozenset(),
             tuple(warnings),
         )
 
@@ -202,8 +202,8 @@ class DelimitedParser:
         cells, row_filter = self._cells(codes, block, origin)
         rows = np.flatnonzero(row_filter.keep)
         label = self.fields.get(self.scan.label or "")
-        if block.is_last and file.may_end_in_totals and not self.scan.every_row:
-            reject_totals(codes, file.header, label, row_filter)
+        if block.is_last and file.totals and not self.scan.every_row:
+            reject_totals(codes, file.header, file.totals, label, row_filter)
         columns = {}
         for name, at in self.fields.items():
             columns[name] = cells[at]

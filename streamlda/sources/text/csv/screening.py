@@ -2,9 +2,10 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from streamlda.rows.arrow_columns import is_number
 from streamlda.rows.batch import Skip
 from streamlda.rows.names import folded_name
 from streamlda.rows.values import trimmed
-from streamlda.sources.text.cells.conversion import MISSING_VALUE, is_one_of
+from streamlda.sources.text.cells.conversion import MISSING_VALUE
 from streamlda.sources.text.cells.inference import InferredColumn
 from streamlda.sources.text.csv.header import Header, is_value
 from streamlda.sources.text.line_format import RowFilter
@@ -26,7 +27,10 @@ from streamlda.stats.moments import Indices
 _SURE_ROWS, _SURE_DELIMITERS = 8, 4
 # A regular expression counts up to 1,000 fields, and each one tried is a pass over the block.
 _FIELDS_IN_REACH, _FIELDS_TRIED = 1000, 3
-_TOTALS = ("total", "totals", "total:", "grand total", "sum", "summe", "gesamt", "totaal", "totale")
+_TOTALS = frozenset(
+    {"total", "totals", "total:", "grand total", "total result", "subtotal", "sub-total", "sum"}
+    | {"sub total", "all", "overall", "summe", "gesamt", "gesamtergebnis", "totaal", "totale"}
+)
 _TAIL_BYTES = 1 << 16
 
 
@@ -123,36 +127,43 @@ def _refuse_other_headers(records: Records, header: Header, row_filter: RowFilte
             )
 
 
-def count_totals(columns: Iterable[pa.Array]) -> int:
-    """Count the cells that are a word such as Total."""
-    cells = pa.concat_arrays([pa.array([], pa.string()), *columns])
-    return int(np.count_nonzero(is_one_of(trimmed(cells), _TOTALS)))
+def words_for_totals(columns: Iterable[pa.Array], most: int) -> frozenset[str]:
+    """Return the words such as Total, less those that more than `most` cells show to be levels."""
+    cells = pc.ascii_lower(trimmed(pa.concat_arrays([pa.array([], pa.string()), *columns])))
+    counts = Counter(cells.filter(pc.is_in(cells, pa.array(_TOTALS, pa.string()))).to_pylist())
+    levels = {word for word, count in counts.items() if count > most}
+    return _TOTALS - levels if levels else _TOTALS
 
 
-def reject_totals(codes: Bytes, header: Header, label: int | None, row_filter: RowFilter) -> None:
-    """Reject the last row of a file if its only text is a word such as Total, which no other has.
+def reject_totals(
+    codes: Bytes, header: Header, totals: frozenset[str], label: int | None, row_filter: RowFilter
+) -> None:
+    """Reject a file's last rows while their only text is one of `totals`, which no other row has.
 
     The word must be the row's first cell or its `label`. Anywhere else it may be a rare level.
     """
     dialect = header.dialect
-    lines = codes[-_TAIL_BYTES:].tobytes().splitlines()
     filler = b" \t" + (dialect.delimiter + dialect.quote).encode()
-    back = next((back for back, line in enumerate(reversed(lines), 1) if line.strip(filler)), 0)
-    fields = dialect.fields(lines[-back].decode(errors="replace")) if back else []
-    filled = [at for at, field in enumerate(fields) if field.lower() not in MISSING_VALUE]
-    words = [at for at in filled if not any(map(str.isdigit, fields[at]))]
-    if len(fields) != len(header.names) or len(words) != 1 or words[0] not in (filled[0], label):
-        return
-    word = fields[words[0]]
-    if word.lower() not in _TOTALS:
-        return
     mark, padding = literal(dialect.delimiter), rf"[\s{literal(dialect.quote)}]*"
-    cell = rf"(?i)(?:^|{mark}){padding}{literal(word)}{padding}(?:{mark}|$)"
-    if pc.match_substring_regex(Records.split(codes, dialect).array(), cell).true_count == 1:
-        problem = (
-            f"the last row holds {quoted(word)} and numbers, so it is taken for a row of totals."
-        )
-        row_filter.reject(np.array([len(row_filter.keep) - back]), lambda _: (None, problem))
+    for back, line in enumerate(reversed(codes[-_TAIL_BYTES:].tobytes().splitlines()), 1):
+        if not line.strip(filler):
+            continue
+        fields = dialect.fields(line.decode(errors="replace"))
+        filled = [at for at, field in enumerate(fields) if field.lower() not in MISSING_VALUE]
+        words = [at for at in filled if not any(map(str.isdigit, fields[at]))]
+        if len(fields) != len(header.names) or len(words) != 1:
+            return
+        if words[0] not in (filled[0], label) or (word := fields[words[0]]).lower() not in totals:
+            return
+        cell = rf"(?i)(?:^|{mark}){padding}{literal(word)}{padding}(?:{mark}|$)"
+        if pc.match_substring_regex(Records.split(codes, dialect).array(), cell).true_count != 1:
+            return
+        row_filter.reject(np.array([len(row_filter.keep) - back]), partial(_as_totals, word))
+
+
+def _as_totals(word: str, record: int) -> tuple[None, str]:
+    problem = f"the last row holds {quoted(word)} and numbers, so it is taken for a row of totals."
+    return None, problem
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ ROWS = "x,y\n" + "1.5,a\n2.5,b\n" * 20
 
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("block", [64, 66, 1 << 20])
-@pytest.mark.parametrize("last", ["80,Total\n", "80,Grand total", '"80","SUM"\r\n,\n\n'])
+@pytest.mark.parametrize(
+    "last", ["80,Total\n", "80,Grand total", '"80","SUM"\r\n,\n\n', "80,All\n", "80,Subtotal\n"]
+)
 def test_a_last_row_of_totals_is_a_bad_row(read, last, block, portable):
     settings = {"label": "y", "block": block, "portable": portable}
     with pytest.raises(InputError, match=r"line 42: the last row .* row of totals"):
@@ -27,6 +29,12 @@ def test_a_last_row_of_totals_is_a_bad_row(read, last, block, portable):
 )
 def test_total_may_be_a_class_or_a_level(read, text, block):
     assert len(read(text, label="y", block=block).lines) == text.count("\n") - 1
+
+
+def test_each_word_for_totals_is_judged_by_itself(read):
+    text = "kind,x,y\n" + "all,1,a\npart,2,b\n" * 20 + "Subtotal,60,\nTotal,60,\n"
+    result = read(text, label="y", on_bad_rows="skip")
+    assert (result.columns["kind"], result.skipped["bad row"]) == (["all", "part"] * 20, 2)
 
 
 def test_a_few_rows_between_two_stray_quotes_are_rows(read):
