@@ -1,5 +1,6 @@
 """Cut a stream of text into blocks of whole records, each with its byte offset and line number."""
 
+import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamlda.errors import InputError
-from streamlda.sources.text.options import ENCODING_ADVICE, MAX_RECORD_BYTES
+from streamlda.sources.text.options import MAX_RECORD_BYTES
 from streamlda.sources.text.records import (
     CR,
     LF,
@@ -24,6 +25,7 @@ from streamlda.sources.text.records import (
     view,
 )
 from streamlda.sources.text.streams import Growing, Readable
+from streamlda.stats.moments import Indices
 
 
 @dataclass(frozen=True)
@@ -179,13 +181,18 @@ def _simple_breaks(codes: Bytes, delimiter: str | None) -> int | None:
     return count
 
 
-def require_utf8(data: pa.Buffer, name: str, first_line: int) -> None:
-    """Raise an error that names the line unless `data` is UTF-8."""
+def as_utf8(data: pa.Buffer) -> tuple[pa.Buffer, Indices]:
+    """Return the text with ASCII's SUB for each byte that is not UTF-8, and where those are."""
     offsets = pa.py_buffer(np.array([0, data.size], np.int32))
     try:
         pa.Array.from_buffers(pa.string(), 1, [None, offsets, data]).validate(full=True)
     except pa.ArrowInvalid:
-        valid = len(data.to_pybytes().decode(errors="replace").partition("\ufffd")[0].encode())
-        line = first_line + np.count_nonzero(line_breaks(view(data)[:valid]))
-        problem = f"{name}, line {line}: this is not UTF-8 text. {ENCODING_ADVICE}"
-        raise InputError(problem) from None
+        text = data.to_pybytes().decode(errors="surrogateescape")
+        mended = re.sub("[\udc80-\udcff]", "\x1a", text).encode()
+        return pa.py_buffer(mended), np.flatnonzero(view(mended) != view(data))
+    return data, np.empty(0, np.intp)
+
+
+def lines_at(data: pa.Buffer, offsets: Indices) -> Indices:
+    """Return the lines, counted from zero, that hold the bytes at these offsets."""
+    return np.unique(np.searchsorted(np.flatnonzero(line_breaks(view(data))), offsets))

@@ -9,11 +9,12 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from streamlda.errors import InputError
 from streamlda.rows.arrow_columns import whole
-from streamlda.rows.batch import Batch
+from streamlda.rows.batch import Batch, ReadLog, Skip
 from streamlda.rows.origin import RowOrigin
 from streamlda.rows.values import trimmed
 from streamlda.sources.files import File
@@ -22,10 +23,11 @@ from streamlda.sources.scan import Scan
 from streamlda.sources.text.blocks import (
     Position,
     TextBlock,
+    as_utf8,
     cut_blocks,
     end_of_lines,
     line_too_long,
-    require_utf8,
+    lines_at,
     with_headings,
 )
 from streamlda.sources.text.cells.conversion import MISSING_VALUE, is_one_of
@@ -39,13 +41,19 @@ from streamlda.sources.text.options import (
     SAMPLE_BYTES,
     TextOptions,
 )
-from streamlda.sources.text.records import view
+from streamlda.sources.text.records import Records, view
 from streamlda.sources.text.streams import Readable, TextStream, decoding, open_stream
 
 _SAMPLE_LINES = 8
 _SMALLEST_BLOCK = 64
 _LARGEST_BLOCK = 6 << 20
 _ENOUGH_VALUES = 10_000
+# A sample in which more of the lines than this are not UTF-8 is in another encoding, not damaged.
+_STRAY_SHARE = 0.01
+_DAMAGE_WARNING = (
+    "some lines are not UTF-8 text, and are skipped as bad rows. If the file has another"
+    " encoding, name it with --encoding"
+)
 
 _NOT_UTF8 = {
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "UTF-32 text. Pass --encoding utf-32 (encoding= in Python)",
@@ -89,14 +97,27 @@ def read_head(stream: Readable, name: str, options: TextOptions) -> tuple[Head, 
         if ended:
             return Head(None, Position(len(taken))), taken
         raise line_too_long(name, len(sample.splitlines()) + 1)
-    require_utf8(pa.py_buffer(sample), name, 1)
+    text, damaged = as_utf8(pa.py_buffer(sample))
+    if len(damaged):
+        lines, sample = lines_at(text, damaged), text.to_pybytes()
+        if len(lines) > max(1, _STRAY_SHARE * len(sample.splitlines())):
+            raise _not_utf8(name, lines[0] + 1)
+        if options.on_bad_rows == "error":
+            raise _not_utf8(name, lines[0] + 1, may_skip=True)
     if b"\0" in sample[:8]:
         raise InputError(
             f"{name}, line 1: this is not {options.encoding or 'UTF-8'} text. {ENCODING_ADVICE}"
         )
     top = TextSample(name, sample, Position(skip), not ended, options)
     found = next(filter(None, (kind.sniff(top) for kind in _formats(top))))
+    if len(damaged) and skip + damaged[0] < found.start.offset:
+        raise _not_utf8(name, lines[0] + 1)
     return _shared(Head(found, found.start)), taken
+
+
+def _not_utf8(name: str, line: int, may_skip: bool = False) -> InputError:
+    skipping = " If only a few lines are damaged, pass --on-bad-rows skip." * may_skip
+    return InputError(f"{name}, line {line}: this is not UTF-8 text. {ENCODING_ADVICE}{skipping}")
 
 
 def _formats(sample: TextSample) -> Iterator[type[LineFormat]]:
@@ -172,8 +193,19 @@ class Reader:
 
     def parse(self, block: TextBlock) -> Batch:
         name, first = self.file.name, self.start.line
-        require_utf8(block.data, name, block.start.line)
-        return self.parser.parse(block, RowOrigin(name, block.start.line - first, "line", first))
+        origin = RowOrigin(name, block.start.line - first, "line", first)
+        text, damaged = as_utf8(block.data)
+        if not len(damaged):
+            return self.parser.parse(block, origin)
+        lines = lines_at(text, damaged)
+        if self.options.on_bad_rows == "error":
+            raise _not_utf8(name, block.start.line + lines[0], may_skip=True)
+        # A row is known by its first line, and a quoted field may run over several.
+        records = Records.split(view(text), self.format.dialect)
+        firsts = records.lines[np.searchsorted(records.bounds, damaged, "right") - 1]
+        batch = self.parser.parse(replace(block, data=text), origin)
+        is_damaged = np.isin(batch.origin.positions(len(batch)) - origin.rows, [*lines, *firsts])
+        return batch.where(~is_damaged, Skip.BAD_ROW).logged(ReadLog(warnings=(_DAMAGE_WARNING,)))
 
     def read_block(self, block: TextBlock) -> Iterator[Batch]:
         return map(self.parse, [block])

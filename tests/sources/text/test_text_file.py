@@ -160,6 +160,33 @@ def test_other_bytes_after_the_sample_are_named_by_line(read, short_sample):
         read(b"x,y\n" + b"1,a\n" * 500 + b"1,\xe9\n", encoding="ascii")
 
 
+@pytest.mark.parametrize("at", [1, 90])
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        (b"x,y\n", b"%d,a%s\n"),
+        (b"x,y\n", b'%d,"a\nb%s"\r\n'),
+        (b"", b'{"x": %d, "y": "a%s"}\n'),
+        (b"", b"x=%d y=a%s\n"),
+    ],
+)
+def test_a_stray_byte_costs_only_its_row(read, short_sample, header, row, at):
+    text = header + b"".join(row % (x, b"\xff" * (x == at)) for x in range(100))
+    with pytest.raises(InputError, match=r"not UTF-8.*--on-bad-rows skip"):
+        read(text)
+    for block in (64, 1 << 20):
+        result = read(text, on_bad_rows="skip", block=block)
+        assert result.columns["x"] == [x for x in range(100) if x != at]
+        assert result.skipped == {"bad row": 1}
+        assert "not UTF-8" in result.notes[0]
+
+
+@pytest.mark.parametrize("text", ["x,y\n" + "1,é\n2,a\n" * 50, "x,é\n" + "1,a\n" * 500])
+def test_another_encoding_is_not_skipped_as_damage(read, text):
+    with pytest.raises(InputError, match=r"not UTF-8 text.*utf-16\.$"):
+        read(text.encode("cp1252"), on_bad_rows="skip")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -85,7 +85,7 @@ class Headed(Syntax):
         directives = np.flatnonzero(as_mask(self._are_directives(lines)))
         row_filter.drop(directives, Skip.DIRECTIVE)
         texts = zip(directives.tolist(), lines.take(directives).to_pylist(), strict=True)
-        changes = {-1: self._names(heading.decode()) if heading else self.fields}
+        changes = {-1: self._names(heading.decode(errors="replace")) if heading else self.fields}
         if start := self.heading.decode():
             changes |= {at: self._names(text) for at, text in texts if text.startswith(start)}
         rows = np.flatnonzero(row_filter.keep)
