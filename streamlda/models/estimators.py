@@ -1,6 +1,7 @@
 """The public estimators: each model's core, with what scikit-learn's tools expect of it."""
 
 import copy
+import sys
 import warnings
 from typing import Any, ClassVar, Self
 
@@ -9,6 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.exceptions import DataConversionWarning, NotFittedError
 from sklearn.utils import Tags, estimator_html_repr
 
+from streamlda.errors import InputError
 from streamlda.models.flexible.core import FlexibleLDACore
 from streamlda.models.framework.discriminant import Discriminant
 from streamlda.models.framework.linear import LinearDiscriminant
@@ -19,6 +21,7 @@ from streamlda.models.lda import LDACore
 from streamlda.models.qda import QDACore
 from streamlda.models.sparse import SparseLDACore
 from streamlda.sources.source import Source
+from streamlda.stats.moments import Floats
 
 
 class Estimator(Discriminant, ClassifierMixin, BaseEstimator):
@@ -70,11 +73,33 @@ class Estimator(Discriminant, ClassifierMixin, BaseEstimator):
         return BaseEstimator._get_fitted_attr_html(self._on_display(), *args, **kwargs)
 
 
+class _Coefficients(fitted[Floats]):
+    """`coef_`, which is kept from scikit-learn's selectors unless it has one for each column.
+
+    They pair the two by position and ask the model nothing else, so only the caller shows them.
+    """
+
+    def __get__(self, model: Any, owner: type | None = None) -> Any:
+        coefficients = super().__get__(model, owner)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if model is None or not caller.startswith("sklearn.feature_selection"):
+            return coefficients
+        layout = model._input_layout
+        if model.mapping is None and layout.is_plain and layout.n_features == len(layout.columns):
+            return coefficients
+        raise InputError(
+            f"This selector needs one coefficient for each column, and {model.name} has made other "
+            "features of the columns. Encode categories and fill gaps in an earlier step, or "
+            "choose features with streamlda.stepwise or SparseLDA."
+        )
+
+
 class Transformer(LinearDiscriminant, TransformerMixin, Estimator):
     """Makes a core that projects a scikit-learn transformer too."""
 
     # `set_output` wraps only a method that is in the body of a class.
     transform = LinearDiscriminant.transform
+    coef_ = _Coefficients(LinearDiscriminant.coef_.compute)
 
 
 class LDA(LDACore, Transformer):

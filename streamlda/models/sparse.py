@@ -87,16 +87,6 @@ class SparseLDACore(IterativeDiscriminant):
         return self._solution.path.copy()
 
     @fitted
-    def coef_(self) -> Floats:
-        """(K, d), or (1, d) for two classes, with zeros outside `support_`."""
-        return self._widened(LinearDiscriminant.coef_.compute(self).T).T
-
-    @fitted
-    def scalings_(self) -> Floats:
-        """(d, m) the directions, strongest first, with zeros outside `support_`."""
-        return self._widened(self._predictor.directions.scalings)
-
-    @fitted
     def selection(self) -> NDArray[np.bool_]:
         return self.support_
 

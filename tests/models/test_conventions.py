@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_selection import SelectFromModel
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -202,3 +203,14 @@ def test_threads_share_one_solve(estimator):
     with ThreadPoolExecutor(4) as pool:
         predictors = list(pool.map(lambda _: model.predictor(), range(8)))
     assert all(predictor is predictors[0] for predictor in predictors)
+
+
+@pytest.mark.parametrize("model", [sl.LDA(), sl.SparseLDA()], ids=repr)
+def test_a_selector_is_refused_coefficients_that_are_not_those_of_the_columns(model):
+    noise, y = np.random.default_rng(0).normal(size=(2, 120)), np.arange(120) % 2
+    frame = pd.DataFrame({"noise": noise[0], "signal": noise[1] + 3 * y})
+    assert SelectFromModel(model).fit(frame, y).get_feature_names_out().tolist() == ["signal"]
+    # One column gives no feature and one gives two, so even the counts agree.
+    frame = frame.assign(id=[f"u{n}" for n in range(120)], side=list("llrr") * 30)
+    with pytest.raises(sl.InputError, match="one coefficient for each column"):
+        SelectFromModel(model).fit_transform(frame, y)

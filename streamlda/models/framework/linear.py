@@ -159,8 +159,8 @@ class LinearDiscriminant(Discriminant):
     @fitted
     def coef_(self) -> Floats:
         """(K, d), or (1, d) for two classes: X @ coef_.T + intercept_ is `decision_function`."""
-        weights = self._predictor.rule.weights.T
-        return np.diff(weights, axis=0) if len(weights) == 2 else weights.copy()
+        weights = self._widened(self._predictor.rule.weights).T
+        return np.diff(weights, axis=0) if len(weights) == 2 else np.ascontiguousarray(weights)
 
     @fitted
     def intercept_(self) -> Floats:
@@ -177,7 +177,7 @@ class LinearDiscriminant(Discriminant):
     @fitted
     def scalings_(self) -> Floats:
         """(d, m) all of Fisher's directions, strongest first."""
-        return self._predictor.directions.scalings.copy()
+        return self._widened(self._predictor.directions.scalings)
 
     @fitted
     def eigenvalues_(self) -> Floats:
@@ -207,6 +207,10 @@ class LinearDiscriminant(Discriminant):
         super()._check()
         check_count("n_components", self.n_components)
         check_count("reduced_rank", self.reduced_rank)
+
+    def _widened(self, rows: Floats) -> Floats:
+        """Return a copy of the predictor's rows, with zeros for the features it does not read."""
+        return rows.copy()
 
     def _without_rows(self, solution: LinearSolution | None) -> LinearSolution | None:
         if solution is None or solution.whitening is None or not solution.whitening.holds_rows:
