@@ -35,7 +35,7 @@ class Features:
         From a hashed column to the levels that keep their names, and so are in no bucket.
     text : str, list of str or dict, optional
         Columns of messages, paths or other free text, with a feature for each word. Where there
-        are more than `max_words`, `fit` chooses among them from a sample. Those words then stand
+        are more than `max_words`, `fit` keeps those that most rows have. Those words then stand
         here as a dict from column to words, which may also be given directly.
     log : str or list of str, optional
         Columns to pass through sign(x) · log(1 + |x|).
