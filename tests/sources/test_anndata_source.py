@@ -83,7 +83,7 @@ def test_a_model_reads_the_layer_that_it_was_fitted_on(tmp_path):
         model = sl.LDA().fit(sl.read(given, label="kind", layer="logged"))
         shares = expected.predict_proba(adata.layers["logged"])
         np.testing.assert_allclose(model.predict_proba(given), shares, atol=1e-10)
-    with pytest.raises(sl.InputError, match='no layer "logged"'):
+    with pytest.raises(sl.InputError, match=r'no layer "logged".*: X\.$'):
         model.predict(cells())
     np.testing.assert_array_equal(model.predict(sl.read(cells(), layer="X")), expected.predict(X))
 

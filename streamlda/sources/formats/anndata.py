@@ -114,9 +114,11 @@ class AnnDataTable(Table):
     @cached_property
     def matrix(self) -> AnnDataMatrix:
         adata = self._adata
+        # Since anndata 0.13, X is also the layer called None.
+        layers = [name for name in adata.layers if name is not None]
         # Each look at a view's X copies it.
-        X = None if self._layer in adata.layers else adata.X
-        layer = self._checked_layer(adata.layers, X is not None)
+        X = None if self._layer in layers else adata.X
+        layer = self._checked_layer(layers, X is not None)
         X = X if layer is None else adata.layers[layer]
         X = sparse.csr_array(X) if sparse.issparse(X) else X
         return AnnDataMatrix(partial(nullcontext, X), self.name)
