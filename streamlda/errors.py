@@ -80,7 +80,7 @@ def require_extra(module: str, extra: str, why: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError:
-        raise InputError(f"{why}. Run: pip install 'streamlda[{extra}]'") from None
+        raise InputError(f'{why}. Run: pip install "streamlda[{extra}]"') from None
 
 
 def size_text(size: float) -> str:

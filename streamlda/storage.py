@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, TypeAlias, cast
 from urllib.parse import unquote
 
-from streamlda.errors import InputError, printable
+from streamlda.errors import InputError, printable, require_extra
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Options: TypeAlias = Mapping[str, Any] | None
@@ -31,6 +31,10 @@ _URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
 _LOGIN = re.compile(r"(?<=://)(?:[^/:]*:(?![0-9]+/)(?:(?!://).)*?@(?:[^/]*@)?|[^/]*@)")
 _QUERY = re.compile(r"\?.*", re.DOTALL)
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|connection|sig", re.IGNORECASE)
+_CLIENT_AND_EXTRA = {
+    **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
+    **dict.fromkeys(("http", "https"), ("aiohttp", "http")),
+}
 _ADVICE = {
     errno.ENOSPC: "the disk is full. Free some space or choose another place",
     errno.EDQUOT: "the disk quota is used up. Free some space or choose another place",
@@ -121,13 +125,12 @@ def filesystem(url: PathLike, storage_options: Options = None, **extra: Any) -> 
     """Return the fsspec filesystem of a URL, and the path inside it."""
     import fsspec
 
+    scheme = os.fspath(url).partition("://")[0]
+    if scheme in _CLIENT_AND_EXTRA:
+        client, name = _CLIENT_AND_EXTRA[scheme]
+        require_extra(client, name, f"{safe_name(url)} needs {client}")
     with failing_clearly("opened", url, storage_options):
-        try:
-            return fsspec.core.url_to_fs(os.fspath(url), **{**(storage_options or {}), **extra})
-        except ImportError as error:
-            if not os.fspath(url).startswith("s3"):
-                raise
-            raise ImportError("S3 needs s3fs. Run: pip install s3fs") from error
+        return fsspec.core.url_to_fs(os.fspath(url), **{**(storage_options or {}), **extra})
 
 
 def local_path(path: PathLike) -> str | None:

@@ -13,7 +13,7 @@ from streamlda import storage
 from streamlda.cli.arguments import ESTIMATOR, given
 from streamlda.engine.class_stats import ClassStats
 from streamlda.engine.execution import SMALLEST_BATCH, Execution, return_freed_memory
-from streamlda.errors import InputError
+from streamlda.errors import InputError, require_extra
 from streamlda.models.framework.discriminant import Discriminant
 from streamlda.models.registry import load_core
 from streamlda.output.destinations import check_destination
@@ -32,13 +32,12 @@ def running(arguments: Namespace) -> Iterator[dict[str, Any]]:
     if arguments.scheduler is None:
         yield options
         return
-    try:
-        from distributed import Client
-    except ImportError:
-        raise InputError("--scheduler needs the `distributed` package. Install it.") from None
+    distributed = require_extra("distributed", "distributed", "--scheduler needs Dask's client")
     with _without_logging():
         try:
-            client = Client(arguments.scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+            client = distributed.Client(
+                arguments.scheduler, timeout=CONNECT_SECONDS, set_as_default=False
+            )
         except (OSError, ValueError) as error:
             name, cause = storage.safe_name(arguments.scheduler), storage.safe_cause(error, "")
             raise InputError(f"No Dask scheduler answers at {name}: {cause}.") from None

@@ -1,6 +1,7 @@
 import io
 import json
 import shlex
+import socket
 import subprocess
 import sys
 from importlib.metadata import distribution
@@ -361,3 +362,22 @@ def test_several_labels_give_a_model_each_that_can_be_updated_alone(run):
         assert json.loads(run(f"fit t.csv --update -o {name} --json"))["rows_added"] == 0
     assert run(f"{several} --holdout 0.3").count("Wrote m-") == 2
     assert "takes one --label" in run(f"{several} --tune", status=1)
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "extra"),
+    [
+        (f"{FIT} --scheduler tcp://HERE", "distributed", "distributed"),
+        ("fit http://me:hunter2@HERE/t.csv --label label -o m.npz", "aiohttp", "http"),
+        ("fit s3://logs/t.csv --label label -o m.npz", "s3fs", "s3"),
+        ("fit t.csv --label label --exclude id -o s3://models/m.npz", "s3fs", "s3"),
+    ],
+)
+def test_a_missing_extra_is_named(run, monkeypatch, command, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        here = f"127.0.0.1:{unanswered.getsockname()[1]}"
+        options = json.dumps({"endpoint_url": f"http://{here}", "anon": True})
+        message = run(f"{command.replace('HERE', here)} --storage-options '{options}'", status=1)
+    assert f'pip install "streamlda[{extra}]"' in message and "hunter2" not in message
