@@ -43,9 +43,9 @@ $(BIN)/pip:
 		{ echo "streamlda needs Python 3.11 or later. Try: make PYTHON=python3.11"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-# With its requirements, anndata 0.12 would take pandas back to version 2. It runs on pandas 3.
+# Python 3.11 gets anndata 0.12, whose requirements would take pandas back to 2. It runs on pandas 3.
 $(VENV)/.has-bare-anndata: | $(BIN)/pip
-	@$(BIN)/python -m pip install --quiet --no-compile --no-deps 'anndata==0.12.*'
+	@$(BIN)/python -m pip install --quiet --no-compile --no-deps anndata
 	@touch $@
 
 .PRECIOUS: $(VENV)/.has-%
