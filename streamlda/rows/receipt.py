@@ -7,7 +7,7 @@ from dataclasses import dataclass
 TINY_ROWS, TINY_BYTES, TINY_CELLS = 4, 256, 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Receipt:
     """What was read of one file.
 

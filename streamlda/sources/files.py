@@ -15,7 +15,6 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -71,7 +70,7 @@ class DeltaMember(NamedTuple):
     path: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class File:
     """A file or a Zarr store, as it was when it was listed.
 
@@ -98,8 +97,9 @@ class File:
     delta: DeltaMember | None = field(default=None, repr=False)
     deleted: bytes = field(default=b"", repr=False)
     download: "Download | None" = None
-    # The hash of a log's first bytes, once it has been opened.
-    _starts: list[bytes] = field(default_factory=list, init=False, repr=False, compare=False)
+    # Found on first use, and kept in slots since a source may list very many files.
+    _place: str = field(default="", init=False, repr=False, compare=False)
+    _start_hash: bytes = field(default=b"", init=False, repr=False, compare=False)
 
     @classmethod
     def from_entry(cls, path: str, entry: Mapping[str, Any], options: storage.Options) -> "File":
@@ -116,7 +116,7 @@ class File:
     def is_remote(self) -> bool:
         return storage.is_url(self.path)
 
-    @cached_property
+    @property
     def name(self) -> str:
         """The path without secrets. A URL's query is shown as a short hash."""
         if self.path == STANDARD_INPUT:
@@ -130,10 +130,13 @@ class File:
     def key_text(self) -> str:
         return "/".join(f"{name}={key}" for name, key in self.keys.items())
 
-    @cached_property
+    @property
     def place(self) -> str:
         """A hash of where the file is, the same however its path is spelled."""
-        return short_hash(self.name if self.is_remote else os.path.realpath(self.path))
+        if not self._place:
+            where = self.name if self.is_remote else os.path.realpath(self.path)
+            object.__setattr__(self, "_place", short_hash(where))
+        return self._place
 
     def version(self) -> str:
         """Return text that changes when the file does. For a store, that takes a listing."""
@@ -284,15 +287,15 @@ class File:
             status.st_size < (self.size or 0) or not self._has_inode(status)
         ):
             return False
-        if self._starts and self._is_untouched(status):
+        if self._start_hash and self._is_untouched(status):
             return True
         # An inode does not tell a log that grew from one that was emptied and filled again.
         os.lseek(descriptor, 0, os.SEEK_SET)
         start = hashlib.sha256(os.read(descriptor, min(self.size or 0, START_BYTES))).digest()
         os.lseek(descriptor, 0, os.SEEK_SET)
-        if not self._starts:
-            self._starts.append(start)
-        return self._starts[0] == start
+        if not self._start_hash:
+            object.__setattr__(self, "_start_hash", start)
+        return self._start_hash == start
 
     def _changed(self) -> InputError:
         return InputError(

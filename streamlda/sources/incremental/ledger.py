@@ -14,6 +14,7 @@ from streamlda.sources.where.parser import parse_condition
 
 # `Receipt.rows` is a filter and then a split's fields, either of which may be absent.
 _SPLIT = re.compile(r" ?(\{'\w+': [^{]*\}|)$")
+_REQUIRED = ("name", "place", "stamp", "length", "digest")
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,18 @@ class Ledger:
             yield from ((r, theirs) for r in dict.fromkeys(matches) if not _differ(r, theirs))
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "receipts": [archive.to_fields(receipt) for receipt in self.receipts],
-            "reading": dict(self.reading),
-        }
+        return {"receipts": list(map(_saved, self.receipts)), "reading": dict(self.reading)}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Ledger":
         receipts = (archive.from_fields(Receipt, fields) for fields in saved["receipts"])
         return cls(tuple(receipts), saved["reading"])
+
+
+def _saved(receipt: Receipt) -> dict[str, Any]:
+    """Leave out the optional fields that are empty, as there may be very many receipts."""
+    fields = archive.to_fields(receipt).items()
+    return {name: value for name, value in fields if value or name in _REQUIRED}
 
 
 def _identities(receipt: Receipt) -> Iterator[tuple[Any, ...]]:
