@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
@@ -175,11 +175,12 @@ def infer_columns(
     ]
     decimals = _decimals(sample, types, options, delimiter)
     day_first, month_first = sample.order_votes()
-    orders = _settle(day_first, month_first, "dmy", "mdy")
+    orders = _majorities(day_first, month_first, "dmy", "mdy")
     described = []
     for at, (kind, tally) in enumerate(zip(types, sample.tallies, strict=True)):
-        style = replace(
-            decimals[at],
+        style = Style(
+            decimal=decimals[at].decimal,
+            points_unclear=decimals[at].points_unclear,
             date_order=options.given("date_order") or orders[at] or options.date_order,
             boolean=kind == pa.bool_(),
             codes=kind == pa.string() and 2 * sum(tally[NUMERIC]) >= _present(tally),
@@ -315,7 +316,7 @@ def _decimals(
         for tally, kind in zip(sample.tallies, types, strict=True)
     ]
     commas = [tally[Shape.COMMA] for tally in tallies]
-    shown = _settle([tally[Shape.POINT] for tally in tallies], commas, ".", ",")
+    shown = _majorities([tally[Shape.POINT] for tally in tallies], commas, ".", ",")
     # Another delimiter than the fit's means another program, and perhaps another country.
     recalled = (
         options.decimal if delimiter is None or options.delimiter in (None, delimiter) else None
@@ -337,9 +338,12 @@ def _decimals(
     return styles
 
 
-def _settle(ayes: list[int], noes: list[int], aye: str, no: str) -> list[str | None]:
+def _majorities(
+    first_votes: list[int], second_votes: list[int], first: str, second: str
+) -> list[str | None]:
     """Give each column its own majority, or else the choice on which the others agree."""
-    own = [None if a == n else aye if a > n else no for a, n in zip(ayes, noes, strict=True)]
+    votes = zip(first_votes, second_votes, strict=True)
+    own = [None if a == b else first if a > b else second for a, b in votes]
     seen = set(own) - {None}
     shared = seen.pop() if len(seen) == 1 else None
     return [choice or shared for choice in own]

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice, pairwise
 
 import numpy as np
@@ -133,7 +134,7 @@ class _Reading:
     def __init__(self, text: bytes, dialect: Dialect) -> None:
         self.text, self.dialect = text, dialect
         self.records = Records.split(dialect.squeezed(view(text)), dialect)
-        self.widths, self.fields = self.records.widths(), self.records.fields
+        self.widths, self.fields = self.records.widths(), cache(self.records.fields)
         content = np.ones(256, bool)
         content[list(b' \t\r\n"' + dialect.delimiter.encode())] = False
         filled = np.logical_or.reduceat(content[self.records.marks], self.records.bounds[:-1])
