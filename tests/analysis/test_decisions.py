@@ -116,7 +116,7 @@ def test_log_loss_of_a_constant_and_calibration_of_two_classes():
     found = sl.evaluate(MODEL, X, Y)
     constant = metrics.log_loss(LATE, np.full(len(Y), LATE.mean()))
     assert found.baseline_log_loss == pytest.approx(constant)
-    observed, predicted = calibration_curve(LATE, RISK, n_bins=10)
+    observed, predicted = calibration_curve(LATE, RISK, n_bins=10, strategy="uniform")
     np.testing.assert_allclose(found.calibration.observed, observed)
     np.testing.assert_allclose(found.calibration.predicted, predicted)
     shares = np.histogram(RISK, 10, (0, 1))[0] / len(Y)
@@ -129,7 +129,9 @@ def test_calibration_of_more_classes_is_that_of_the_most_probable(costs):
     X, y = blobs(900, 2, 3)
     model = sl.LDA(costs=costs).fit(X, y)
     proba = softmax(model.decision_function(X), axis=1)
-    observed, predicted = calibration_curve(proba.argmax(1) == y, proba.max(1), n_bins=10)
+    observed, predicted = calibration_curve(
+        proba.argmax(1) == y, proba.max(1), n_bins=10, strategy="uniform"
+    )
     found = sl.evaluate(model, X, y).calibration
     np.testing.assert_allclose([found.observed, found.predicted], [observed, predicted])
 

@@ -32,7 +32,9 @@ def test_measures_equal_scikit_learns(k, model, weighted):
     weights = np.random.default_rng(1).choice([0, 0.5, 1, 3.25], 900) if weighted else None
     found = sl.evaluate(model.fit(X[:300], y[:300]), X, y, weights)
     predicted, proba, w = model.predict(X), model.predict_proba(X), {"sample_weight": weights}
-    precision, recall, _, support = metrics.precision_recall_fscore_support(y, predicted, **w)
+    precision, recall, _, support = metrics.precision_recall_fscore_support(
+        y, predicted, average=None, **w
+    )
     np.testing.assert_allclose(found.confusion, metrics.confusion_matrix(y, predicted, **w))
     np.testing.assert_allclose([found.precision, found.recall], [precision, recall])
     assert found.accuracy == pytest.approx(metrics.accuracy_score(y, predicted, **w))

@@ -60,7 +60,7 @@ def test_a_model_without_reasons_and_an_unknown_column_are_refused():
 def test_the_calibration_plot_is_scikit_learns_for_the_rarer_class(trips):
     model = sl.LDA().fit(*trips)
     observed, predicted = calibration_curve(
-        trips[1] == "late", model.predict_proba(trips[0])[:, 0], n_bins=10
+        trips[1] == "late", model.predict_proba(trips[0])[:, 0], n_bins=10, strategy="uniform"
     )
     line = sl.plot.calibration(model, *trips).lines[0]
     np.testing.assert_allclose(line.get_data(), (predicted, observed))

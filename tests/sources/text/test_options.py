@@ -153,7 +153,7 @@ def test_infinite_cells_are_missing_or_skipped_in_every_format(name, flags, kept
     Path("dirty.jsonl").write_text("\n".join(map(json.dumps, dirty.to_dict("records"))))
     command("fit", name, "--label", "y", *flags.split(), "-o", "m.npz")
     stats, clean = sl.load("m.npz").stats_, LOG.x[4:]
-    x = clean.reindex(LOG.index, fill_value=clean.mean()) if kept else clean
+    x = clean.reindex(LOG.index).fillna(clean.mean()) if kept else clean
     np.testing.assert_allclose(stats.means[:, 0], x.astype(float).groupby(LOG.y).mean())
     assert stats.tally.skipped == ({} if kept else {"bad row": 4})
 
