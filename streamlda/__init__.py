@@ -13,7 +13,7 @@ _HOMES = {
     "Source": "sources.source",
     "Features": "features.options",
     "ClassStats": "engine.class_stats",
-    "accumulate": "engine.class_stats",
+    "accumulate": "engine.collect",
     **dict.fromkeys(MODELS, "models.estimators"),
     "fit_each": "models.several_labels",
     "load": "models.registry",

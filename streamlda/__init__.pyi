@@ -15,7 +15,7 @@ from streamlda.analysis.significance import manova as manova
 from streamlda.analysis.stepwise import stepwise as stepwise
 from streamlda.analysis.summary import summary as summary
 from streamlda.engine.class_stats import ClassStats as ClassStats
-from streamlda.engine.class_stats import accumulate as accumulate
+from streamlda.engine.collect import accumulate as accumulate
 from streamlda.errors import InputError as InputError
 from streamlda.errors import StreamLDAWarning as StreamLDAWarning
 from streamlda.features.options import Features as Features

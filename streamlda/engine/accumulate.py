@@ -2,9 +2,8 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +13,12 @@ from streamlda.engine.accumulator import (
     Tally,
     pack,
     require_memory,
-    statistics_bytes,
     unpack,
 )
 from streamlda.engine.checkpoint import Packed, Resumable, as_checkpoint
-from streamlda.engine.execution import Execution, results_held
+from streamlda.engine.execution import Execution
 from streamlda.engine.passes import Batches, Finished, Reducer, require_labels, run
 from streamlda.errors import InputError, listing, quoted
-from streamlda.features.bases.column_groups import Members, resolve_blocks, split_design
-from streamlda.features.encoder import Encoder
 from streamlda.features.options import Features
 from streamlda.rows.batch import ReadLog, Skip
 from streamlda.rows.names import folded_name
@@ -30,13 +26,10 @@ from streamlda.rows.targets import IdLabelError, labels_repeat, require_repeats
 from streamlda.sources.arrays import ArraySource
 from streamlda.sources.incremental.ledger import BLANK
 from streamlda.sources.partitions import Plan
-from streamlda.sources.scan import Use
 from streamlda.sources.source import Source
 from streamlda.stats.labels import Classes
 from streamlda.stats.layout import CROWDED, OTHER, TEXT, UNIQUE, Layout
-from streamlda.stats.moments import Keeps
 from streamlda.stats.spelling import loosely, parse_value, spell
-from streamlda.stats.statistics import Statistics
 
 _LABEL_SEARCH_BYTES = 1 << 20
 
@@ -275,75 +268,3 @@ def without_cut_labels(total: Accumulator, log: ReadLog, skip: bool) -> Accumula
         rest = replace(statistics, classes=statistics.classes[others], moments=moments).refilled()
         total = replace(total.holding(rest), tally=total.tally + Tally({Skip.BAD_ROW.value: 1}))
     return total
-
-
-class BlockStatistics(NamedTuple):
-    """The variances of all the features, and the covariances inside each block."""
-
-    whole: Accumulator
-    parts: list[Statistics]
-
-
-@dataclass(frozen=True)
-class _BlockAccumulation(Reducer[BlockStatistics]):
-    empty: Accumulator
-    blocks: list[Members]
-    keeps: Keeps
-    execution: Execution
-
-    def sized(self, source: Source, execution: Execution) -> Self:
-        return replace(self, result_bytes=self.require_memory(2))
-
-    def reduce(self, batches: Batches) -> BlockStatistics:
-        whole, parts = self.empty, list[Statistics]()
-        for batch in batches:
-            # This goes first, as it checks the rows and names any bad cell.
-            whole = whole.add(batch, self.execution)
-            design = whole.encoder.encode(batch)[1]
-            if design is not None:
-                self.require_memory(len(whole.classes))
-                own = split_design(design, self.blocks)
-                parts = self._merged(parts, (d.reduce(self.keeps, False) for d in own))
-        return BlockStatistics(whole.settled(), parts)
-
-    def merge(self, first: BlockStatistics, second: BlockStatistics) -> BlockStatistics:
-        whole = first.whole.merge(second.whole, self.execution)
-        parts = self._merged(first.parts, second.parts) if second.parts else first.parts
-        return BlockStatistics(whole, parts)
-
-    def require_memory(self, n_classes: int) -> int:
-        """Refuse blocks that cannot fit, or return their size."""
-        widths = [len(block.positions) for block in self.blocks]
-        size = sum(statistics_bytes(self.keeps, n_classes, width, None) for width in widths)
-        what = f"Statistics of {len(widths):,} blocks of up to {max(widths):,} columns"
-        advice = "Use smaller blocks, or allow more memory."
-        self.execution.require(results_held(1) * size, what, advice)
-        return size
-
-    def _merged(self, ours: list[Statistics], theirs: Iterable[Statistics]) -> list[Statistics]:
-        limit = self.empty.encoder.features.max_categories
-        if not ours:
-            return [part.refilled() for part in theirs]
-        return [a.merge(b, limit) for a, b in zip(ours, theirs, strict=True)]
-
-
-def collect_blocks(
-    source: Source, blocks: Any, keeps: Keeps, features: Features, execution: Execution
-) -> tuple[list[Members], BlockStatistics]:
-    """Return the members and the statistics of the `blocks` that a user gave."""
-    use, encoder = Use(features, learning=True), Encoder(features)
-    members = resolve_blocks(blocks, _first_layout(source.prepared(use), encoder))
-    empty = Accumulator("diagonal", encoder)
-    reducer = _BlockAccumulation(empty, members, keeps, execution.on_worker, use=use)
-    return members, run(source, reducer, execution).result
-
-
-def _first_layout(source: Source, encoder: Encoder) -> Layout:
-    """Read a few rows, as only rows tell the length of a list column."""
-    for partition in source.partitions(Plan(batch_bytes=1 << 18)):
-        for batch in partition.batches():
-            if (design := encoder.encode(batch)[1]) is not None:
-                return design.layout
-    raise InputError(
-        f"{source.name}: there are no rows to fit: 0 samples with a label and a weight above zero."
-    )

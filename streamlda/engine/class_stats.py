@@ -1,28 +1,26 @@
-"""`ClassStats` and `accumulate`: the statistics that users hold, fed from any input."""
+"""`ClassStats`: the statistics that users hold, add rows to, combine and save."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamlda import archive
-from streamlda.engine.accumulate import column_warnings, with_read, with_source, with_unseen
+from streamlda.engine.accumulate import column_warnings, with_source, with_unseen
 from streamlda.engine.accumulator import Accumulator, Tally, pack, require_memory, unpack
-from streamlda.engine.checkpoint import Checkpoint, Packed, as_checkpoint
+from streamlda.engine.checkpoint import Packed
 from streamlda.engine.execution import Execution
-from streamlda.engine.first_passes import with_clip_limits, with_vocabulary
-from streamlda.engine.passes import Finished, require_labels
-from streamlda.errors import InputError, VocabularyError, listing, quoted, unknown_name, warn
+from streamlda.engine.passes import require_labels
+from streamlda.errors import InputError, listing, quoted, warn
 from streamlda.features.encoder import Encoder
 from streamlda.features.encoding import Encoding
 from streamlda.features.options import Features, as_features
 from streamlda.output.locking import SavedFile, taking_turns
 from streamlda.output.tables import ROWS, Section, Tabular, label_texts
-from streamlda.rows.batch import Skip
 from streamlda.rows.names import match_names
 from streamlda.rows.values import SPELLING
 from streamlda.sources.incremental.ledger import Ledger
@@ -32,9 +30,6 @@ from streamlda.stats.layout import Family, Kind, Layout
 from streamlda.stats.moments import Floats, Keeps, Moments
 from streamlda.stats.statistics import Statistics
 from streamlda.storage import PathLike
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 
 def _frozen(values: NDArray) -> NDArray:
@@ -84,7 +79,7 @@ class ClassStats(Tabular):
 
     # NumPy scalars must defer to __rmul__.
     __array_ufunc__ = None
-    _loaded: SavedFile | None = None
+    loaded_from: SavedFile | None = None
 
     def __init__(
         self, per_class: bool = False, *, diagonal: bool = False, features: Features | None = None
@@ -107,7 +102,7 @@ class ClassStats(Tabular):
 
     def copy(self) -> Self:
         copied = self.of(self._state)
-        copied._loaded = self._loaded
+        copied.loaded_from = self.loaded_from
         return copied
 
     def holding(self, statistics: Statistics) -> Self:
@@ -186,8 +181,8 @@ class ClassStats(Tabular):
 
     def _take(self, state: Accumulator) -> Self:
         self._state = state
-        if self._loaded is not None:
-            self._loaded = self._loaded._replace(updated=True)
+        if self.loaded_from is not None:
+            self.loaded_from = self.loaded_from._replace(updated=True)
         return self
 
     def merge(self, *others: "ClassStats") -> Self:
@@ -278,37 +273,7 @@ class ClassStats(Tabular):
         >>> accumulate([[0.0, 1.0], [2.0, 5.0]], ["a", "a"]).select([1]).means.tolist()
         [[3.0]]
         """
-        layout = self.layout
-        chosen: list[Any] = [features] if isinstance(features, str) else list(features)
-        if chosen and all(isinstance(item, bool | np.bool_) for item in chosen):
-            if len(chosen) != layout.n_features:
-                raise InputError(
-                    f"The mask has {len(chosen)} entries for {layout.n_features} features."
-                )
-            chosen = np.flatnonzero(chosen).tolist()
-        named: dict[Any, list[int]] = {}
-        if any(isinstance(item, str) for item in chosen):
-            column = {variable.name: variable.column for variable in layout.variables}
-            for at, feature in enumerate(layout.features):
-                for name in {
-                    str(feature),
-                    feature.variable,
-                    column.get(feature.variable, str(feature)),
-                }:
-                    named.setdefault(name, []).append(at)
-        index: list[int] = []
-        for item in chosen:
-            if isinstance(item, str):
-                if item not in named:
-                    raise unknown_name("feature", item, named)
-                index += named[item]
-            elif isinstance(item, int | np.integer) and abs(item + 0.5) < layout.n_features:
-                index.append(int(item) % layout.n_features)
-            else:
-                raise InputError(f"There is no feature {item!r} among {layout.n_features}.")
-        if not index:
-            raise InputError("Select at least one feature.")
-        return self.holding(self.statistics.select(dict.fromkeys(index)))
+        return self.holding(self.statistics.select(self.layout.find(features)))
 
     def pack(self, keep_rows: bool = False) -> Packed:
         """Return a JSON header and arrays. Wide statistics that hold rows keep only variances."""
@@ -356,20 +321,25 @@ class ClassStats(Tabular):
                 ) from None
             state = self._as_products(self.keeps)
         header, arrays = pack(state)
-        with self._saving(path, storage_options):
+        with self.saving(path, storage_options):
             archive.write(path, header | {"kind": "ClassStats"}, arrays, storage_options)
 
     @contextmanager
-    def _saving(self, path: PathLike, options: Mapping[str, Any] | None) -> Iterator[None]:
+    def saving(self, path: PathLike, options: Mapping[str, Any] | None) -> Iterator[None]:
         """Keep an update from being saved over another one of the file that both loaded."""
-        if self._loaded is None or not self._loaded.is_at(path):
+        if self.loaded_from is None or not self.loaded_from.is_at(path):
             yield
             return
         with taking_turns(path):
-            if self._loaded.updated:
-                self._loaded.require_unchanged(path, options)
+            if self.loaded_from.updated:
+                self.loaded_from.require_unchanged(path, options)
             yield
-            self._loaded = SavedFile.at(path, options)
+            self.loaded_from = SavedFile.at(path, options)
+
+    @property
+    def accumulator(self) -> Accumulator:
+        """The immutable value that holds the rows so far. `of` is the way back."""
+        return self._state
 
     @property
     def statistics(self) -> Statistics:
@@ -504,105 +474,3 @@ def _require_one_clock(old: ClassStats, new: ClassStats) -> None:
                 f"{quoted(column)} may not line up. Give the new shards its `features` (--like on "
                 "the command line), or fit its rows again."
             )
-
-
-def accumulate(
-    X: Any,
-    y: Any = None,
-    sample_weight: Any = None,
-    *,
-    per_class: bool = False,
-    diagonal: bool = False,
-    features: Features | None = None,
-    n_jobs: int | None = None,
-    memory: int | str | None = None,
-    progress: bool = False,
-    checkpoint: PathLike | Checkpoint | None = None,
-    client: "Client | None" = None,
-) -> ClassStats:
-    """Reduce a source, or X and y, to per-class statistics in one pass.
-
-    Parameters
-    ----------
-    X : Source, array or table
-        A source from `read`, a table, or a NumPy, SciPy sparse, Zarr or Dask array.
-    y, sample_weight : array-like or str, optional
-        The labels and the weights, unless the source has them. Beside a table, a column's name.
-    per_class, diagonal, features
-        As in `ClassStats`.
-    n_jobs : int, optional
-        The number of threads. By default, every core that the process may use.
-    memory : int or str, optional
-        A bound on the whole process, such as "2GB".
-    progress : bool
-        Show a bar on standard error.
-    checkpoint : str or path, optional
-        A file in which to save progress. The same call resumes from it.
-    client : distributed.Client, optional
-        Its workers read the partitions.
-
-    Returns
-    -------
-    ClassStats
-        The statistics, for `fit_stats` or to merge with others.
-
-    Examples
-    --------
-    >>> accumulate([[0.0], [2.0], [7.0]], ["a", "a", "b"]).means.tolist()
-    [[1.0], [7.0]]
-    """
-    keeps = ClassStats(per_class, diagonal=diagonal).keeps
-    execution = Execution(n_jobs, memory, progress, checkpoint, client)
-    return collect(as_source(X, y, sample_weight), keeps, features, execution, allow_empty=True)
-
-
-def collect(
-    source: Source,
-    keeps: Keeps,
-    features: Features | None,
-    execution: Execution,
-    allow_empty: bool = False,
-) -> ClassStats:
-    """Return a source's statistics, after a first pass if `clip` or `text` needs one."""
-    require_labels(source)
-    checkpoint = as_checkpoint(execution.checkpoint)
-    features = with_clip_limits(checkpoint.continuing(as_features(features)), source, execution)
-    # Few words need no first pass, and many soon show. But a checkpoint is of one job only.
-    if checkpoint.path is not None:
-        features = with_vocabulary(features, source, execution)
-    try:
-        stats = ClassStats.keeping(keeps, features).partial_fit(source, execution=execution)
-    except VocabularyError:
-        if not source.rereadable:
-            raise
-        features = with_vocabulary(features, source, execution)
-        stats = ClassStats.keeping(keeps, features).partial_fit(source, execution=execution)
-    return _reviewed(stats, source, allow_empty)
-
-
-def _reviewed(stats: ClassStats, source: Source, allow_empty: bool = False) -> ClassStats:
-    """Return the statistics of all a source's rows, having warned of or refused what they lack."""
-    features = stats.features
-    if not stats.n_rows and not allow_empty:
-        reasons = ", ".join(f"{why}: {count:,}" for why, count in stats.tally.skipped.items())
-        if Skip.ZERO_WEIGHT in stats.tally.skipped:
-            reasons += "; the weights must not all be zero"
-        if Skip.BAD_ROW in stats.tally.skipped:
-            reasons += "; to see what is wrong with them, do not skip bad rows"
-        raise InputError(f"{source.name}: there are no rows to fit ({reasons or '0 samples'}).")
-    # Not after each chunk: only with all the rows is it known that no value repeats.
-    given = column_warnings(stats._state.layout, features)
-    for message in column_warnings(stats._state.usable_layout, features):
-        if message not in given:
-            warn(message)
-    if not stats.n_features and not allow_empty:
-        raise InputError(f"{source.name}: none of the columns gives a feature.")
-    return stats
-
-
-def collected(source: Source, read: Finished[Accumulator], execution: Execution) -> ClassStats:
-    """Return what `collect` would, given the result of a pass that others shared."""
-    empty = Accumulator(read.result.keeps, read.result.encoder)
-    return _reviewed(
-        ClassStats.of(empty)._become(*with_read(empty, read, source, execution)), source
-    )

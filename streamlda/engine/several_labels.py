@@ -7,7 +7,8 @@ from typing import Self
 
 from streamlda.engine.accumulate import Accumulation, completed
 from streamlda.engine.accumulator import Accumulator
-from streamlda.engine.class_stats import ClassStats, collected
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.collect import collected
 from streamlda.engine.execution import Execution, results_held
 from streamlda.engine.passes import Batches, Finished, Reducer, run
 from streamlda.features.encoder import Encoder

@@ -1,20 +1,32 @@
 """Two levels of LDA: one for each block of columns, then one over their outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from streamlda.engine.accumulate import collect_blocks, column_warnings
+from streamlda.engine.accumulate import column_warnings
+from streamlda.engine.accumulator import (
+    Accumulator,
+    statistics_bytes,
+)
 from streamlda.engine.class_stats import ClassStats
-from streamlda.engine.execution import Execution, single_blas_thread
+from streamlda.engine.execution import Execution, results_held, single_blas_thread
 from streamlda.engine.first_passes import after_first_passes
+from streamlda.engine.passes import Batches, Reducer, run
 from streamlda.errors import InputError, warn
 from streamlda.features.bases.basis import encoding_fields
-from streamlda.features.bases.column_groups import BlockBasis, check_blocks
+from streamlda.features.bases.column_groups import (
+    BlockBasis,
+    Members,
+    check_blocks,
+    resolve_blocks,
+    split_design,
+)
+from streamlda.features.encoder import Encoder
 from streamlda.features.encoding import Encoding
-from streamlda.features.options import as_features
+from streamlda.features.options import Features, as_features
 from streamlda.models.framework import diagnostics
 from streamlda.models.framework.discriminant import FEW_SHRINKAGES
 from streamlda.models.framework.mapped import MappedDiscriminant
@@ -24,8 +36,11 @@ from streamlda.solve.decisions import class_factors
 from streamlda.solve.linear import LinearSolution, solve_linear
 from streamlda.solve.shrinkage import Shrinkage
 from streamlda.solve.whitening import Findings
+from streamlda.sources.partitions import Plan
+from streamlda.sources.scan import Use
 from streamlda.sources.source import Source
-from streamlda.stats.moments import Floats, Indices
+from streamlda.stats.layout import Layout
+from streamlda.stats.moments import Floats, Indices, Keeps
 from streamlda.stats.statistics import Statistics
 
 # By default the blocks give no more outputs than this in all, however many classes there are.
@@ -135,7 +150,7 @@ class HierarchicalLDACore(MappedDiscriminant):
 
     def _find_basis(self, source: Source, execution: Execution) -> BlockBasis:
         features = after_first_passes(as_features(self.features), source, execution)
-        blocks, found = collect_blocks(source, self.blocks, self.keeps(), features, execution)
+        blocks, found = _collect_blocks(source, self.blocks, self.keeps(), features, execution)
         stats = ClassStats.of(found.whole)
         diagnostics.check_classes(stats)
         for message in column_warnings(stats.layout, features):
@@ -194,6 +209,78 @@ class HierarchicalLDACore(MappedDiscriminant):
         findings = replace(solution.findings, leaks=solution.findings.leaks[:0])
         diagnostics.report(statistics, solution.shrinkage, findings)
         return solution
+
+
+class _BlockStatistics(NamedTuple):
+    """The variances of all the features, and the covariances inside each block."""
+
+    whole: Accumulator
+    parts: list[Statistics]
+
+
+@dataclass(frozen=True)
+class _BlockAccumulation(Reducer[_BlockStatistics]):
+    empty: Accumulator
+    blocks: list[Members]
+    keeps: Keeps
+    execution: Execution
+
+    def sized(self, source: Source, execution: Execution) -> Self:
+        return replace(self, result_bytes=self.require_memory(2))
+
+    def reduce(self, batches: Batches) -> _BlockStatistics:
+        whole, parts = self.empty, list[Statistics]()
+        for batch in batches:
+            # This goes first, as it checks the rows and names any bad cell.
+            whole = whole.add(batch, self.execution)
+            design = whole.encoder.encode(batch)[1]
+            if design is not None:
+                self.require_memory(len(whole.classes))
+                own = split_design(design, self.blocks)
+                parts = self._merged(parts, (d.reduce(self.keeps, False) for d in own))
+        return _BlockStatistics(whole.settled(), parts)
+
+    def merge(self, first: _BlockStatistics, second: _BlockStatistics) -> _BlockStatistics:
+        whole = first.whole.merge(second.whole, self.execution)
+        parts = self._merged(first.parts, second.parts) if second.parts else first.parts
+        return _BlockStatistics(whole, parts)
+
+    def require_memory(self, n_classes: int) -> int:
+        """Refuse blocks that cannot fit, or return their size."""
+        widths = [len(block.positions) for block in self.blocks]
+        size = sum(statistics_bytes(self.keeps, n_classes, width, None) for width in widths)
+        what = f"Statistics of {len(widths):,} blocks of up to {max(widths):,} columns"
+        advice = "Use smaller blocks, or allow more memory."
+        self.execution.require(results_held(1) * size, what, advice)
+        return size
+
+    def _merged(self, ours: list[Statistics], theirs: Iterable[Statistics]) -> list[Statistics]:
+        limit = self.empty.encoder.features.max_categories
+        if not ours:
+            return [part.refilled() for part in theirs]
+        return [a.merge(b, limit) for a, b in zip(ours, theirs, strict=True)]
+
+
+def _collect_blocks(
+    source: Source, blocks: Any, keeps: Keeps, features: Features, execution: Execution
+) -> tuple[list[Members], _BlockStatistics]:
+    """Return the members and the statistics of the `blocks` that a user gave."""
+    use, encoder = Use(features, learning=True), Encoder(features)
+    members = resolve_blocks(blocks, _first_layout(source.prepared(use), encoder))
+    empty = Accumulator("diagonal", encoder)
+    reducer = _BlockAccumulation(empty, members, keeps, execution.on_worker, use=use)
+    return members, run(source, reducer, execution).result
+
+
+def _first_layout(source: Source, encoder: Encoder) -> Layout:
+    """Read a few rows, as only rows tell the length of a list column."""
+    for partition in source.partitions(Plan(batch_bytes=1 << 18)):
+        for batch in partition.batches():
+            if (design := encoder.encode(batch)[1]) is not None:
+                return design.layout
+    raise InputError(
+        f"{source.name}: there are no rows to fit: 0 samples with a label and a weight above zero."
+    )
 
 
 def _patterns(block: Statistics, scalings: Floats) -> Floats:

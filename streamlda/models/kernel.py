@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from streamlda.engine.accumulator import require_memory
-from streamlda.engine.class_stats import ClassStats, collect
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.collect import collect
 from streamlda.engine.execution import Execution
 from streamlda.engine.first_passes import with_clip_limits
 from streamlda.engine.sampling import covering_sample

@@ -6,7 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from streamlda.engine.accumulator import statistics_bytes
-from streamlda.engine.class_stats import ClassStats, collect
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.collect import collect
 from streamlda.engine.execution import Execution, results_held
 from streamlda.errors import InputError, warn
 from streamlda.features.options import as_features

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound="Discriminant")
 
 
-class Model(NamedTuple):
+class Entry(NamedTuple):
     """A model's name after `--model`, and where under `streamlda.models` its core is."""
 
     flag: str
@@ -27,12 +27,12 @@ class Model(NamedTuple):
 
 # Keyed by the core's `kind`, which names the estimator and is written in saved files.
 MODELS = {
-    "LDA": Model("lda", "lda:LDACore"),
-    "QDA": Model("qda", "qda:QDACore"),
-    "SparseLDA": Model("sparse", "sparse:SparseLDACore"),
-    "KernelLDA": Model("kernel", "kernel:KernelLDACore"),
-    "FlexibleLDA": Model("flexible", "flexible.core:FlexibleLDACore"),
-    "HierarchicalLDA": Model("hierarchical", "hierarchical:HierarchicalLDACore"),
+    "LDA": Entry("lda", "lda:LDACore"),
+    "QDA": Entry("qda", "qda:QDACore"),
+    "SparseLDA": Entry("sparse", "sparse:SparseLDACore"),
+    "KernelLDA": Entry("kernel", "kernel:KernelLDACore"),
+    "FlexibleLDA": Entry("flexible", "flexible.core:FlexibleLDACore"),
+    "HierarchicalLDA": Entry("hierarchical", "hierarchical:HierarchicalLDACore"),
 }
 
 
@@ -103,12 +103,12 @@ def _load(
     try:
         if kind == "ClassStats":
             stats = ClassStats.unpack(header, arrays)
-            stats._loaded = file
+            stats.loaded_from = file
             return stats
         built_in, saved = class_of(kind), header["subclass"]
         own = None if saved is None else _defined_subclass(built_in, saved)
         model = (own or built_in).unpack(header, arrays)
-        model._state.stats._loaded = file
+        model._state.stats.loaded_from = file
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise InputError(
             f"{name}: the file is not a whole {kind} ({printable(repr(error), 120)}). "

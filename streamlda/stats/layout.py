@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from streamlda.errors import InputError, MixedColumnError, listing, quoted
+from streamlda.errors import InputError, MixedColumnError, listing, quoted, unknown_name
 from streamlda.stats.moments import Indices
 
 
@@ -213,6 +213,36 @@ class Layout:
         column = {variable.name: variable.column for variable in self.variables}
         names = (self.features[j].variable for j in features)
         return list(dict.fromkeys(column.get(name, name) for name in names))
+
+    def find(self, features: Iterable[Any]) -> list[int]:
+        """Return the features that a user gave by position, name or mask, each once."""
+        chosen: list[Any] = [features] if isinstance(features, str) else list(features)
+        if chosen and all(isinstance(item, bool | np.bool_) for item in chosen):
+            if len(chosen) != self.n_features:
+                raise InputError(
+                    f"The mask has {len(chosen)} entries for {self.n_features} features."
+                )
+            chosen = np.flatnonzero(chosen).tolist()
+        named: dict[Any, list[int]] = {}
+        if any(isinstance(item, str) for item in chosen):
+            column = {variable.name: variable.column for variable in self.variables}
+            for at, feature in enumerate(self.features):
+                own = column.get(feature.variable, str(feature))
+                for name in {str(feature), feature.variable, own}:
+                    named.setdefault(name, []).append(at)
+        index: list[int] = []
+        for item in chosen:
+            if isinstance(item, str):
+                if item not in named:
+                    raise unknown_name("feature", item, named)
+                index += named[item]
+            elif isinstance(item, int | np.integer) and abs(item + 0.5) < self.n_features:
+                index.append(int(item) % self.n_features)
+            else:
+                raise InputError(f"There is no feature {item!r} among {self.n_features}.")
+        if not index:
+            raise InputError("Select at least one feature.")
+        return list(dict.fromkeys(index))
 
     def select(self, features: Iterable[int]) -> "Layout":
         features = list(features)

@@ -21,7 +21,8 @@ from streamlda.analysis.cross_validation.leave_one_out import LeftOut, require_c
 from streamlda.analysis.cross_validation.scoring import Hits, Scorer, Scoring, scorer_of
 from streamlda.analysis.evaluation import require_model
 from streamlda.analysis.outcomes import accuracies
-from streamlda.engine.class_stats import ClassStats, collect
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.collect import collect
 from streamlda.engine.execution import Execution
 from streamlda.engine.first_passes import after_first_passes
 from streamlda.engine.passes import require_labels

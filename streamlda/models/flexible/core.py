@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from streamlda.engine.accumulator import require_memory
-from streamlda.engine.class_stats import collect
+from streamlda.engine.collect import collect
 from streamlda.engine.execution import Execution, single_blas_thread
 from streamlda.engine.first_passes import with_clip_limits
 from streamlda.engine.sampling import balanced_sample, usable_rows

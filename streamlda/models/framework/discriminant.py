@@ -1,48 +1,30 @@
-"""What every model offers once it is fitted: predictions, attributes and saving."""
+"""What every model offers once it is fitted: predictions and attributes."""
 
-import copy
-import inspect
-from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamlda import archive
 from streamlda.engine.applying import apply
 from streamlda.engine.class_stats import ClassStats
 from streamlda.engine.execution import Execution
 from streamlda.engine.maps import Axis
-from streamlda.errors import InputError, warn
 from streamlda.features.bases.basis import Basis
-from streamlda.features.encoding import Encoding
-from streamlda.features.options import Features
-from streamlda.models.answers.predictors import Predictor
 from streamlda.models.framework import diagnostics
-from streamlda.models.framework.calibration import held_out_calibration
 from streamlda.models.framework.further_passes import accuracy
 from streamlda.models.framework.learner import Learner
-from streamlda.models.framework.state import Learnt, fitted
+from streamlda.models.framework.state import fitted
 from streamlda.rows.values import UnusualValueError
-from streamlda.solve.calibration import Calibration
 from streamlda.solve.covariance_options import is_count
-from streamlda.solve.decisions import class_priors, cost_matrix
-from streamlda.solve.shrinkage import Shrinkage
-from streamlda.solve.whitening import Findings, Whitening
 from streamlda.sources.read import as_source
-from streamlda.sources.source import Source
-from streamlda.stats.labels import locate
 from streamlda.stats.layout import Layout
 from streamlda.stats.moments import WIDE, Floats
-from streamlda.storage import Options, PathLike
 
 if TYPE_CHECKING:
     from streamlda.features.single_row import RowEncoder
 
-_STATS = "stats."
 
 # To try when tuning. A model that is slow to try, or has another parameter to tune, takes the few.
 SHRINKAGES = [0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9, 0.99]
@@ -50,30 +32,10 @@ FEW_SHRINKAGES = [0.0, 0.01, 0.1, 0.5]
 
 
 class Discriminant(Learner):
-    """The base of every model's core. A subclass adds `_new_predictor` to what `Learner` asks for.
-
-    Its solution is a frozen dataclass with `shrinkage` and `findings`.
-    """
+    """The base of every model's core: a `Learner` that answers for rows and describes itself."""
 
     # Whether `analysis` can work out exactly what leaving out one row would give.
     leaves_one_out: ClassVar[bool] = False
-    # The dataclasses that a saved file of this model may hold.
-    _RECORDS: ClassVar[tuple[type, ...]] = (
-        Learnt,
-        Calibration,
-        Features,
-        Shrinkage,
-        Findings,
-        Whitening,
-    )
-
-    @abstractmethod
-    def _new_predictor(self) -> Predictor:
-        """Return the predictor of `self._solution`. `_decisions` gives its leading fields."""
-
-    def predictor(self) -> Predictor:
-        """Return the solved model as a frozen, picklable object that scores encoded blocks."""
-        return self._predictor
 
     def predict(self, X: Any) -> NDArray:
         """Give the most probable class of each row, or with `costs` the cheapest.
@@ -271,73 +233,6 @@ class Discriminant(Learner):
         predictor = self._predictor
         return accuracy(as_source(X, y, sample_weight), predictor, Execution(self.n_jobs))
 
-    def save(
-        self, path: PathLike, keep_rows: bool = False, storage_options: Options = None
-    ) -> None:
-        """Write the parameters, statistics and solution to one file, atomically.
-
-        A model that was loaded and then took rows is not saved over its file if another run has
-        replaced that meanwhile, as the other run's rows would be lost.
-
-        Parameters
-        ----------
-        path : str or path
-            A local path or an fsspec URL. `load` reads it back.
-        keep_rows : bool
-            Whether a wide model, whose statistics are its rows, saves them. Without them it
-            predicts but cannot go on learning.
-        storage_options : dict, optional
-            Passed to fsspec for a URL, and never saved.
-        """
-        state = self._fitted_state()
-        self._require_unchanged()
-        # A shard with one class has no solution yet, but is worth saving for a merge.
-        solution = self._solution if diagnostics.is_solvable(state.stats) else None
-        learnt = state.learnt
-        if state.stats.n_rows and state.stats.moments.kept is not None and not keep_rows:
-            solution, learnt = self._without_rows(solution), replace(learnt, rows_left_out=True)
-        stats_header, stats_arrays = state.stats.pack(keep_rows=keep_rows)
-        arrays = {_STATS + name: array for name, array in stats_arrays.items()}
-        parameters = self._saved_parameters()
-        subclass = {"module": type(self).__module__, "name": self.name}
-        header = {
-            "kind": self.kind,
-            "subclass": None if self._is_built_in else subclass,
-            "stats": stats_header,
-            "parameters": {k: archive.encode(parameters[k], k, arrays) for k in sorted(parameters)},
-            "learnt": archive.encode(learnt, "learnt", arrays),
-            "solution": archive.encode(solution, "solution", arrays),
-        }
-        with state.stats._saving(path, storage_options):
-            archive.write(path, header, arrays, storage_options)
-
-    @classmethod
-    def unpack(cls, header: Mapping[str, Any], arrays: Mapping[str, NDArray]) -> Self:
-        """Return the model that `save` wrote as this header and these arrays."""
-        decode = partial(archive.decode, arrays=arrays, kinds=cls._RECORDS)
-        saved = {name: decode(value) for name, value in header["parameters"].items()}
-        taken = inspect.signature(cls).parameters
-        model = cls(**{name: value for name, value in saved.items() if name in taken})
-        # A subclass's constructor need not take every parameter of the model beneath it.
-        for name in ({field.name for field in fields(cls)} - taken.keys()) & saved.keys():
-            setattr(model, name, saved[name])
-        own = {k.removeprefix(_STATS): v for k, v in arrays.items() if k.startswith(_STATS)}
-        stats = ClassStats.unpack(header["stats"], own)
-        model._state = model._new_state(stats, decode(header["learnt"]))
-        model._state.solution = decode(header["solution"])
-        return model
-
-    def _saved_parameters(self) -> dict[str, Any]:
-        built_in = {field.name: getattr(self, field.name) for field in fields(self)}
-        return built_in | self.get_params(deep=False)
-
-    def for_shard(self) -> Self:
-        """Return an unfitted copy that shares what a first pass fixed, so that the two merge."""
-        return type(self)(**self.get_params(deep=False) | self._shared_with_shards())
-
-    def _shared_with_shards(self) -> dict[str, Any]:
-        return {"features": self._fitted_state().stats.features}
-
     @property
     def mapping(self) -> Basis | None:
         """The map from the input's features to those of the statistics, if they differ."""
@@ -391,11 +286,6 @@ class Discriminant(Learner):
         return self._fitted_state().stats.copy()
 
     @property
-    def classes_(self) -> NDArray:
-        """The sorted labels that have rows."""
-        return self._fitted_state().stats.classes
-
-    @property
     def n_features_in_(self) -> int:
         """The number of input columns."""
         layout = self._input_layout
@@ -408,20 +298,6 @@ class Discriminant(Learner):
         if not layout.named:
             raise AttributeError("This model was fitted on columns with no names.")
         return np.array(list(layout.kinds), dtype=object)
-
-    @fitted
-    def priors_(self) -> Floats:
-        """(K,) the prior of each class."""
-        return self._priors(self._statistics.moments.weights)
-
-    def _priors(self, weights: Floats) -> Floats:
-        self._check()
-        priors: Any = self.priors
-        statistics = self._statistics
-        declared = self._state.learnt.declared
-        if np.ndim(priors) == 1 and len(priors) == len(declared) != len(statistics.classes):
-            priors = dict(zip(declared, priors, strict=True))
-        return class_priors(priors, self.prior_smoothing, statistics.classes, weights)
 
     @fitted
     def means_(self) -> Floats:
@@ -447,51 +323,6 @@ class Discriminant(Learner):
     def leaking_features_(self) -> list[str]:
         """The features that separate classes and never vary inside one."""
         return diagnostics.feature_names(self._statistics.layout, self._solution.findings.leaks)
-
-    @fitted
-    def _predictor(self) -> Predictor:
-        self._require_unchanged()
-        predictor, calibration = self._new_predictor(), self._state.learnt.calibration
-        if reading := self._state.stats.reading:
-            decimals = self._state.stats.statistics.decimals
-            encoding = replace(predictor.encoding, reading=reading, decimals=decimals)
-            predictor = replace(predictor, encoding=encoding)
-        if not self.calibrate:
-            return predictor
-        if calibration is None:
-            raise InputError(
-                "calibrate=True needs the rows: it was set after the fit, or a parameter that "
-                "shapes the scores was changed since. Fit again, or set calibrate=False."
-            )
-        if len(calibration.shares) != len(predictor.classes):
-            warn("A class came after the calibration, so that is not used. Fit again to renew it.")
-            return predictor
-        return replace(predictor, calibration=calibration)
-
-    def _calibration(self, source: Source, execution: Execution) -> Calibration:
-        stats, execution = self._state.stats, replace(execution, checkpoint=None)
-        diagnostics.check_classes(stats)
-        model = copy.copy(self)
-        del model._state
-        model.calibrate, model.costs, model.priors = False, None, "uniform"
-
-        def fit(rows: Source) -> Predictor:
-            return model._fit(rows, execution).predictor()
-
-        return held_out_calibration(fit, source, stats.statistics, execution)
-
-    def _ready(self) -> None:
-        self.predictor()
-
-    def _decisions(self) -> tuple[NDArray, Encoding, Floats, Floats | None]:
-        """Return the classes, encoding, priors and costs."""
-        costs: Any = self.costs
-        priors, classes = self.priors_, self.classes_
-        declared = np.array(self._state.learnt.declared)
-        if costs is not None and len(costs) == len(declared) != len(classes):
-            present = locate(classes, declared)
-            costs = np.asarray(costs)[np.ix_(present, present)] if present.min() >= 0 else costs
-        return classes, self._encoding, priors, cost_matrix(costs, classes)
 
     def _apply(
         self,
@@ -521,7 +352,3 @@ class Discriminant(Learner):
         except UnusualValueError:
             pass
         return self._apply(encoder.as_table(row), answer).tolist()[0]
-
-    def _without_rows(self, solution: Any) -> Any:
-        """Return the solution less any part that is made of training rows."""
-        return solution

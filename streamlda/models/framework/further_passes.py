@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
-from streamlda.engine.class_stats import collect
+from streamlda.engine.collect import collect
 from streamlda.engine.execution import Execution
 from streamlda.engine.passes import Batches, Sum, T, run, use_of
 from streamlda.errors import InputError

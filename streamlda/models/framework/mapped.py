@@ -10,7 +10,8 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streamlda.engine.class_stats import ClassStats, collect
+from streamlda.engine.class_stats import ClassStats
+from streamlda.engine.collect import collect
 from streamlda.engine.execution import Execution
 from streamlda.engine.passes import require_labels, use_of
 from streamlda.errors import InputError, listing
