@@ -275,8 +275,8 @@ def collect_folds(
     parts = [_sum(pile, execution) for pile in piles]
     emptied = [part for part in shares.parts.values() if not part.n_rows]
     total = completed(_sum([empty, *emptied, *parts], execution), log, source)
-    warnings = column_warnings(total.layout, features) + label_warnings(total.classes, source)
-    warnings += skip_warnings(total, log)
+    warnings = column_warnings(total.usable_layout, features)
+    warnings += label_warnings(total.classes, source) + skip_warnings(total, log)
     stats = ClassStats.of(without_cut_labels(total, log, source.skips_bad_rows))
     check_classes(stats)
     if not stats.n_features:

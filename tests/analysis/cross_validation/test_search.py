@@ -177,6 +177,13 @@ def test_tiny_data_is_dealt_class_by_class():
         sl.cross_validate(sl.LDA(), X, y, folds=20)
 
 
+def test_a_column_that_is_left_out_as_an_id_is_named_as_in_a_fit():
+    X, y = blobs(120, 1, 2)
+    frame = pd.DataFrame({"x": X[:, 0], "order": [f"o{n}" for n in range(120)]})
+    with pytest.warns(sl.StreamLDAWarning, match="each row has a value of its own: order"):
+        sl.cross_validate(sl.LDA(), frame, y)
+
+
 def test_the_seed_changes_the_folds():
     X, y = blobs(500, 2, 2)
     first, second = (sl.cross_validate(sl.LDA(), X, y, seed=s).folds.assign(X) for s in (0, 1))
