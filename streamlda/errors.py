@@ -48,6 +48,8 @@ def warn(message: str) -> None:
 def printable(value: object, limit: int = 80) -> str:
     """Return a user's text with control characters escaped, cut to `limit` characters."""
     text = str(value)
+    if len(text) <= limit and text.isprintable():
+        return text
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: limit + 1])
     return shown if len(shown) <= limit else shown[: limit - 1] + "…"
 

@@ -70,7 +70,8 @@ def _write(model: Discriminant, output: Output, arguments: Namespace) -> None:
     path, options = arguments.output, arguments.storage_options
     reading = given(arguments, FILES, COLUMNS)
     source = read(arguments.inputs, **reading, keep=arguments.keep, storage_options=options)
-    if isinstance(source, TableSource) and "sv" in output_format(path, arguments.output_format):
+    kind = output_format(path, arguments.output_format)
+    if isinstance(source, TableSource) and kind.startswith((".csv", ".tsv")):
         source = source.keeping_text()
     stop = threading.Event()
     with running(arguments) as run, _live(source, stop, path == STANDARD_OUTPUT) as source:

@@ -19,7 +19,6 @@ from streamlda.features.options import Features
 from streamlda.rows.batch import Batch, ReadLog
 from streamlda.rows.names import match_names
 from streamlda.rows.targets import check_classes
-from streamlda.rows.values import SPELLING
 from streamlda.sources.incremental.ledger import BLANK, Ledger
 from streamlda.sources.scan import Use
 from streamlda.stats.design import Design, concatenate
@@ -37,9 +36,9 @@ WIDE_BATCH_BYTES = 32 << 20
 # A row's words take far more room than the code of its text, so long batches go in pieces.
 TEXT_ROWS = 1 << 15
 
-# Among this many values or more, a column whose values hardly ever repeat is an ID.
 # The options of `read` that decide which columns are features.
 _ROLES = ("label", "columns", "exclude", "weight", "group", "keep")
+# Among this many values or more, a column whose values hardly ever repeat is an ID.
 _ID_ROWS, _ID_SHARE = 50, 0.98
 
 _NO_CLASSES = Classes(np.zeros(0))
@@ -164,7 +163,7 @@ class Accumulator:
         """The layout less its IDs. Their sums are still kept, as later rows may repeat a value."""
         layout, features = self.layout, self.encoder.features
         # A model of the first edition was solved with them.
-        if layout is None or layout.chosen is not None or features.spelling != SPELLING:
+        if layout is None or layout.chosen is not None or features.is_first_edition:
             return layout
         identifiers = {}
         for _, column, levels, _ in layout.categories:

@@ -22,7 +22,6 @@ from streamlda.features.options import Features, as_features
 from streamlda.output.locking import SavedFile, taking_turns
 from streamlda.output.tables import ROWS, Section, Tabular, label_texts
 from streamlda.rows.names import match_names
-from streamlda.rows.values import SPELLING
 from streamlda.sources.incremental.ledger import Ledger
 from streamlda.sources.read import as_source
 from streamlda.sources.source import Source
@@ -463,9 +462,9 @@ class ClassStats(Tabular):
 
 def _require_one_clock(old: ClassStats, new: ClassStats) -> None:
     """The first release took Parquet's INT96 times as they are stored, whatever the `timezone`."""
-    if old.features.spelling == new.features.spelling or old.features.timezone in (None, "UTC"):
+    if new.features.is_first_edition or not old.features.is_first_edition:
         return
-    if old.features.spelling == SPELLING or all(r.is_text for r in old.ledger.receipts):
+    if old.features.timezone in (None, "UTC") or all(r.is_text for r in old.ledger.receipts):
         return
     for column, own in match_names(list(new.layout.kinds), list(old.layout.kinds)).items():
         if new.layout.kinds[column].zone and old.layout.kinds[own] == Kind(Family.TIMESTAMP):

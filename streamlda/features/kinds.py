@@ -15,7 +15,6 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
@@ -24,13 +23,11 @@ from streamlda.features.options import Features
 from streamlda.features.words import STEPS, Bags, capitals, words_of
 from streamlda.rows.arrow_columns import (
     CATEGORY,
-    TICKS_PER_SECOND,
-    converted,
+    hours_since_monday,
     is_list,
     is_number,
     is_text,
     require_single_values,
-    wall_clock,
 )
 from streamlda.rows.hashing import mix, text_keys
 from streamlda.rows.origin import RowOrigin
@@ -294,7 +291,7 @@ class TimestampColumn(CategoricalColumn):
         self, cells: pa.Array, origin: RowOrigin, na_values: NaValues, limit: int | None = None
     ) -> list[Category]:
         require_single_values(cells, self.name, origin)
-        hours = _hours_since_monday(cells, self.name, self._zone, origin)
+        hours = hours_since_monday(cells, self.name, self._zone, origin)
         return [Category(f"{self.name}.{p}", hours, [*_TIME_LEVELS[p], None]) for p in self.parts]
 
     @property
@@ -464,32 +461,3 @@ def read_as(kind: Kind) -> pa.DataType:
 def item_names(name: str, kind: Kind) -> list[str]:
     """Return the names of a list column's items, or else the column's own name."""
     return [f"{name}[{j}]" for j in range(kind.width)] if kind.family == Family.LIST else [name]
-
-
-def _hours_since_monday(
-    column: pa.Array, name: str, zone: str | None, origin: RowOrigin
-) -> Indices:
-    """Return the hour of the week on the wall clock, 0 to 167, or 168 for a null."""
-    if types.is_time(column.type):
-        column = column.cast(pa.time64("ns")).view(pa.timestamp("ns"))
-    elif (
-        is_number(column.type)
-        and not pc.any(pc.invert(pc.is_null(column, nan_is_null=True))).as_py()
-    ):
-        column = pa.nulls(len(column), pa.timestamp("s"))
-    elif is_number(column.type):
-        raise origin.error(0, name, "expected dates or times, found numbers.")
-    elif not types.is_timestamp(column.type):
-        column = converted(column, pa.timestamp("us"), name, origin, "a date or time")
-    unit = column.type.unit
-    if column.type.tz and (zone := zone or column.type.tz) != "UTC":
-        column = wall_clock(column, zone)
-    ticks = column.view(pa.int64())
-    ticks = ticks.fill_null(0) if ticks.null_count else ticks
-    hours = ticks.to_numpy() // (3600 * TICKS_PER_SECOND[unit])
-    hours += 72  # 1970 began on a Thursday.
-    # Only the weeks need 64 bits: what the casts cut off cancels in the difference.
-    hours = hours.astype(np.int32) - (hours // 168).astype(np.int32) * np.int32(168)
-    if column.null_count:
-        hours[column.is_null().to_numpy(zero_copy_only=False)] = 168
-    return hours

@@ -124,6 +124,11 @@ class Features:
         return isinstance(self.clip, tuple)
 
     @property
+    def is_first_edition(self) -> bool:
+        """Whether these come from a model of the first release, which reads columns as it did."""
+        return self.spelling != SPELLING
+
+    @property
     def on_missing(self) -> Literal["flag", "drop", "error"]:
         """What a missing number in a table leads to."""
         return self.missing or "flag"

@@ -14,16 +14,13 @@ import pyarrow as pa
 from streamlda.errors import InputError, listing, printable, quoted
 from streamlda.output.destinations import (
     STANDARD_OUTPUT,
-    check_destination,
-    check_output,
     output_format,
     require_replaceable_store,
 )
 from streamlda.output.text import Sink, write_csv, write_json_lines
+from streamlda.rows.arrow_columns import is_text
 from streamlda.rows.concatenation import regrouped
 from streamlda.storage import Options, PathLike, failing_clearly, replacing, replacing_folder
-
-__all__ = ["check_destination", "check_output", "write_tables"]
 
 # A Parquet row group or a Zarr chunk ends at whichever of these comes first.
 _GROUP_ROWS = 1 << 20
@@ -187,8 +184,8 @@ def _stored_type(seen: tuple[pa.DataType, ...]) -> pa.DataType:
         return pa.float64()
     if pa.types.is_dictionary(kind):
         # Later tables may have more categories than narrow codes can number.
-        is_text = kind.value_type in (pa.string(), pa.large_string())
-        return pa.dictionary(pa.int32(), kind.value_type) if is_text else kind.value_type
+        stays_coded = kind.value_type in (pa.string(), pa.large_string())
+        return pa.dictionary(pa.int32(), kind.value_type) if stays_coded else kind.value_type
     return kind
 
 
@@ -280,7 +277,7 @@ def _zarr_values(name: str, column: pa.ChunkedArray) -> np.ndarray:
         coded = column.combine_chunks()
         levels = np.append(_zarr_values(name, pa.chunked_array([coded.dictionary])), "")
         return levels[coded.indices.fill_null(-1).to_numpy()]
-    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+    if is_text(kind):
         return column.cast(pa.large_string()).fill_null("").to_numpy()
     if pa.types.is_decimal(kind) or pa.types.is_time(kind):
         return _zarr_values(name, column.cast(pa.string()))

@@ -167,3 +167,30 @@ def arrow_zone(zone: str) -> str:
 def wall_clock(times: pa.Array, zone: str | None) -> pa.Array:
     """Return instants as the clocks of a zone show them. With no zone, they are in UTC."""
     return pc.local_timestamp(times.cast(pa.timestamp(times.type.unit, zone and arrow_zone(zone))))
+
+
+def hours_since_monday(column: pa.Array, name: str, zone: str | None, origin: RowOrigin) -> Indices:
+    """Return the hour of the week on the wall clock, 0 to 167, or 168 for a null."""
+    if types.is_time(column.type):
+        column = column.cast(pa.time64("ns")).view(pa.timestamp("ns"))
+    elif (
+        is_number(column.type)
+        and not pc.any(pc.invert(pc.is_null(column, nan_is_null=True))).as_py()
+    ):
+        column = pa.nulls(len(column), pa.timestamp("s"))
+    elif is_number(column.type):
+        raise origin.error(0, name, "expected dates or times, found numbers.")
+    elif not types.is_timestamp(column.type):
+        column = converted(column, pa.timestamp("us"), name, origin, "a date or time")
+    unit = column.type.unit
+    if column.type.tz and (zone := zone or column.type.tz) != "UTC":
+        column = wall_clock(column, zone)
+    ticks = column.view(pa.int64())
+    ticks = ticks.fill_null(0) if ticks.null_count else ticks
+    hours = ticks.to_numpy() // (3600 * TICKS_PER_SECOND[unit])
+    hours += 72  # 1970 began on a Thursday.
+    # Only the weeks need 64 bits: what the casts cut off cancels in the difference.
+    hours = hours.astype(np.int32) - (hours // 168).astype(np.int32) * np.int32(168)
+    if column.null_count:
+        hours[column.is_null().to_numpy(zero_copy_only=False)] = 168
+    return hours

@@ -263,7 +263,7 @@ class ArraySource(Source):
 
     def prepared(self, use: Use) -> "ArraySource":
         source = self
-        if use.features.spelling == 1 and type(self.X) is ZarrArray:
+        if use.features.is_first_edition and type(self.X) is ZarrArray:
             # The first release unpacked an open array too, so its models expect that.
             source = replace(self, X=self.X.unpacked())
         return source if use.labelled or self.y is None else replace(source, y=None, weights=None)

@@ -12,7 +12,7 @@ from pyarrow import types
 
 from streamlda.errors import InputError
 from streamlda.features.kinds import kind_of, read_as
-from streamlda.rows.arrow_columns import CATEGORY, is_list, is_number, is_text, whole
+from streamlda.rows.arrow_columns import CATEGORY, holds_text, is_list, is_number, is_text, whole
 from streamlda.rows.names import folded_name, match_names, require_names
 from streamlda.sources.formats.arrow_tables import columns_aside, set_aside, vector_columns
 from streamlda.sources.formats.base import Table
@@ -112,7 +112,7 @@ class UnifiedSchema:
                 self.aside.update(names[:1] if types.is_integer(schema.types[0]) else ())
             quoted = set() if table.typed else {c.name for c in schema if is_quoted(c)}
             for name, kind in zip(names, schema.types, strict=True):
-                is_stored_text = is_text(_value_type(kind)) if table.typed else name in quoted
+                is_stored_text = holds_text(kind) if table.typed else name in quoted
                 name = spelled.get(name, name)
                 found[name] = max(found[name], kind, key=_precedence) if name in found else kind
                 if not is_stored_text:
@@ -174,10 +174,6 @@ def _with_keys(table: Table) -> pa.Schema:
     keys = [pa.field(name, key.type) for name, key in file.keys.items() if name not in schema.names]
     columns = (set_aside(c) if c.name in file.shared_keys else c for c in (*schema, *keys))
     return pa.schema(columns, schema.metadata)
-
-
-def _value_type(kind: pa.DataType) -> pa.DataType:
-    return kind.value_type if types.is_dictionary(kind) else kind
 
 
 def _is_free_list(kind: pa.DataType) -> bool:

@@ -246,7 +246,8 @@ class Scoring:
 
     def run(self, source: Source, execution: Execution) -> Hits:
         # A fold's model may use a column that has too many categories in all the rows together.
-        kinds = {c: k for js in self.scorers for j in js for c, k in j.encoding.kinds.items()}
+        encodings = (scorer.encoding for fold in self.scorers for scorer in fold)
+        kinds = {name: kind for encoding in encodings for name, kind in encoding.kinds.items()}
         size = 8 * (self.n_settings + 1) * (len(self.classes) + len(self.scorers))
         size += self.n_settings * self._n_sketches * _SKETCH_BYTES
         use = Use(self.features, kinds or None)

@@ -109,7 +109,7 @@ class ZarrCube(StoredCube):
     def prepared(self, use: Use) -> CubeTable:
         table, families = super().prepared(use), {k.family for k in (use.kinds or {}).values()}
         # A model of the first release knows such a store's times as the numbers that are stored.
-        as_stored = use.features.spelling == 1 and not families & {Family.TIMESTAMP, Family.DATE}
+        as_stored = use.features.is_first_edition and not families & {Family.TIMESTAMP, Family.DATE}
         table.dataset = _decoded(self._encoded, times=False) if as_stored else self._with_times
         return table
 

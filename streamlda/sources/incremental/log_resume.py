@@ -106,7 +106,7 @@ def known_starts(
 
 
 def finished_lines(
-    blocks: Iterable[TextBlock], reader: Reader, labels: Collection[str], notes: list[str]
+    blocks: Iterable[TextBlock], reader: Reader, labels: Collection[str], warnings: list[str]
 ) -> Iterator[TextBlock]:
     """Leave a last line that is plainly still being written for the next update."""
     for block in blocks:
@@ -114,7 +114,7 @@ def finished_lines(
             yield block
             continue
         where = f"{reader.file.name}, line {block.stop.line - 1}"
-        notes.append(f"{where}: this last line is unfinished, and waits for the next update.")
+        warnings.append(f"{where}: this last line is unfinished, and waits for the next update.")
         if length := block.data.size - unended_length(block):
             yield replace(block, data=block.data.slice(0, length), n_lines=block.n_lines - 1)
 

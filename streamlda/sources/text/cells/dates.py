@@ -10,8 +10,8 @@ from streamlda.stats.moments import Indices
 
 TIMESTAMP, TIME_OF_DAY = pa.timestamp("us"), pa.time64("us")
 
-_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
-_MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
+MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_MONTH = rf"(?:{'|'.join(MONTHS)})[a-z]{{0,6}}\.?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
 _DAY = "|".join(
     [
@@ -127,7 +127,7 @@ def _integers(fields: pa.StructArray, name: str) -> Indices:
 def _month_numbers(fields: pa.StructArray, name: str) -> Indices:
     """Return 1 to 12 for the name of a month, and 0 for anything else."""
     start = pc.utf8_slice_codeunits(fields.field(name), 0, 3)
-    return pc.index_in(start, pa.array(_MONTHS)).fill_null(-1).to_numpy() + 1
+    return pc.index_in(start, pa.array(MONTHS)).fill_null(-1).to_numpy() + 1
 
 
 def _lengths(fields: pa.StructArray, name: str) -> Indices:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from streamlda.errors import InputError, quoted
-from streamlda.rows.arrow_columns import CATEGORY
+from streamlda.rows.arrow_columns import CATEGORY, whole
 from streamlda.rows.batch import Batch, ReadLog, Skip
 from streamlda.rows.names import require_names
 from streamlda.rows.origin import RowOrigin
@@ -131,6 +131,11 @@ class Delimited(LineFormat):
         return styles | ({"delimiter": delimiter} if len(self.names) > 1 else {})
 
     def schema(self) -> pa.Schema:
+        return self._schema
+
+    @cached_property
+    def _schema(self) -> pa.Schema:
+        """Files that are alike share one description, and so this."""
         pairs = zip(self.names, self.columns, strict=True)
         return pa.schema(schema_field(name, c.type, c.style) for name, c in pairs if name)
 
@@ -308,9 +313,9 @@ class DelimitedParser:
     def _read_typed(self, text: pa.Buffer, has_quotes: bool) -> dict[int, pa.Array] | None:
         """Return the cells as Arrow's reader converts them, or None if one is beyond it."""
         # Arrow parses int32 a quarter faster than float64, but would take 0x1F for one.
-        whole = self._whole_fields
-        whole = frozenset() if not whole or _may_hold_hex(text) else whole
-        for narrow in dict.fromkeys([whole - self.wide, frozenset()]):
+        integers = self._whole_fields
+        integers = frozenset() if not integers or _may_hold_hex(text) else integers
+        for narrow in dict.fromkeys([integers - self.wide, frozenset()]):
             types = self._text_types | self._direct_types | dict.fromkeys(narrow, pa.int32())
             with suppress(pa.ArrowInvalid):
                 cells = _read(
@@ -325,14 +330,14 @@ class DelimitedParser:
         else:
             return None
         # A block's types follow from its values alone, whichever blocks other threads have seen.
-        for at in whole - narrow:
+        for at in integers - narrow:
             try:
                 cells[at] = cells[at].cast(pa.int32())
             except pa.ArrowInvalid:
                 self.wide |= {at}
         if self.scan.plan.views:
             return cells
-        return cells | {at: cells[at].cast(pa.float64(), safe=False) for at in whole}
+        return cells | {at: cells[at].cast(pa.float64(), safe=False) for at in integers}
 
     def _may_hold_empty_rows(self, cells: dict[int, pa.Array]) -> bool:
         typed = [cells[at] for at in self._direct_types]
@@ -382,10 +387,7 @@ def _read(
             **spellings | {"null_values": [*spellings["null_values"], *(na_values or ())]},
         ),
     )
-    return {
-        at: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        for at, column in zip(types, table.columns, strict=True)
-    }
+    return dict(zip(types, map(whole, table.columns), strict=True))
 
 
 def _may_hold_hex(text: pa.Buffer) -> bool:

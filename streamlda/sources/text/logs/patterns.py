@@ -34,7 +34,7 @@ from streamlda.sources.text.logs.syntax import (
 from streamlda.sources.text.records import SPACE, Bytes, as_mask, matches
 from streamlda.stats.moments import Indices
 
-_MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()  # noqa: SIM905
+_MONTHS = list(map(str.title, dates.MONTHS))
 _MONTH = f"(?:{'|'.join(_MONTHS)})"
 _ISO_TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[-+]\d\d:?\d\d)"
 _TIME_WIDTH = len("01/Mar/2024:13:55:36 -0700")
