@@ -43,7 +43,7 @@ RECORDS = {
         " pattern remembered",
     ),
     "Plan": Record(
-        "Plan", "batch_bytes portable workers memory one_batch views hashes splits receipts"
+        "Plan", "batch_bytes portable workers memory one_batch views heavy hashes splits receipts"
     ),
     "Receipt": Record(
         "Receipt",

@@ -12,7 +12,7 @@ from typing import Any
 from streamlda import storage
 from streamlda.cli.arguments import ESTIMATOR, given
 from streamlda.engine.class_stats import ClassStats
-from streamlda.engine.execution import SMALLEST_BATCH, Execution, return_freed_memory
+from streamlda.engine.execution import SMALLEST_BATCH, TIGHT, Execution, keep_heaps_small
 from streamlda.errors import InputError, require_extra
 from streamlda.models.framework.discriminant import Discriminant
 from streamlda.models.registry import load_core
@@ -26,7 +26,8 @@ CONNECT_SECONDS = 10
 @contextmanager
 def running(arguments: Namespace) -> Iterator[dict[str, Any]]:
     """Yield the `memory`, `progress` and `client` options of a pass."""
-    return_freed_memory(Execution(memory=arguments.memory))
+    if Execution(memory=arguments.memory).limit < TIGHT:
+        keep_heaps_small()
     progress = sys.stderr.isatty() if arguments.progress is None else arguments.progress
     options = {"memory": arguments.memory, "progress": progress, "client": None}
     if arguments.scheduler is None:

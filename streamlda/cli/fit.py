@@ -21,6 +21,7 @@ from streamlda.cli.context import (
 )
 from streamlda.cli.show import check_report_name, describe, evaluate_holdout, labelled_source
 from streamlda.engine.checkpoint import Checkpoint
+from streamlda.engine.execution import keep_heaps_small
 from streamlda.errors import InputError, quoted, warn
 from streamlda.features.options import DEFAULT_BUCKETS, Features
 from streamlda.models.framework.discriminant import Discriminant
@@ -58,6 +59,9 @@ def _fit(arguments: Namespace, before_saving: Callable[[], None]) -> None:
     before = model.stats_.n_rows if is_update else 0
     checkpoint = Checkpoint(arguments.checkpoint, options, lasting=True)
     tuning = evaluation = None
+    if model.needs_rows(train):
+        # Its stages leave holes of different sizes, and spend little of their time on fresh pages.
+        keep_heaps_small()
     with running(arguments) as run:
         if arguments.tune:
             tuning = sl.cross_validate(model, train, **_search(arguments, model), **run)

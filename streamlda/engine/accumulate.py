@@ -16,7 +16,7 @@ from streamlda.engine.accumulator import (
     unpack,
 )
 from streamlda.engine.checkpoint import Packed, Resumable, as_checkpoint
-from streamlda.engine.execution import Execution
+from streamlda.engine.execution import Execution, release_freed_memory
 from streamlda.engine.passes import Batches, Finished, Reducer, require_labels, run
 from streamlda.errors import InputError, listing, quoted
 from streamlda.features.options import Features
@@ -32,6 +32,9 @@ from streamlda.stats.layout import CROWDED, OTHER, TEXT, UNIQUE, Layout
 from streamlda.stats.spelling import loosely, parse_value, spell
 
 _LABEL_SEARCH_BYTES = 1 << 20
+# Matrices of this size leave holes in each thread's heap, and their batches take long enough to
+# pay for fresh pages.
+_LARGE_RESULT = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Accumulation(Reducer[Accumulator], Resumable[Accumulator]):
         for batch in batches:
             total = self._checked(total.add(batch, self.execution))
             del batch
+            if self.result_bytes >= _LARGE_RESULT:
+                release_freed_memory()
         return total.settled()
 
     def merge(self, first: Accumulator, second: Accumulator) -> Accumulator:

@@ -17,6 +17,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from streamlda.errors import InputError, MemoryLimitError, quoted, size_text, warn
 from streamlda.sources.partitions import BATCH_COPIES, Plan
 
@@ -179,16 +181,25 @@ def available_memory() -> int:
     return min([physical_memory(), *(int(words[0]) for words in files if words[0].isdigit())])
 
 
-def return_freed_memory(execution: Execution) -> None:
-    """Under a tight limit, make glibc give large freed blocks back.
+def keep_heaps_small() -> None:
+    """Make glibc give large freed blocks back at once.
 
     Each thread would keep up to 64 MB of them. The setting cannot be undone, so it is only for a
     program that owns its process.
     """
-    if execution.limit < TIGHT and platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+
+
+def release_freed_memory() -> None:
+    """Hand back what the allocators have kept, as the next stage of a job could not reuse it.
+
+    NumPy cannot use what Arrow has freed, nor one thread what another has.
+    """
+    pa.default_memory_pool().release_unused()
+    pa.system_memory_pool().release_unused()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamlda.engine.execution import Execution
+from streamlda.engine.execution import Execution, release_freed_memory
 from streamlda.engine.passes import Batches, Reducer, T, run, use_of
 from streamlda.errors import InputError
 from streamlda.features.encoder import (
@@ -22,6 +22,7 @@ from streamlda.features.options import Features
 from streamlda.rows.arrow_columns import holds_text
 from streamlda.rows.batch import Batch
 from streamlda.rows.concatenation import join
+from streamlda.sources.partitions import Plan
 from streamlda.sources.scan import Use
 from streamlda.sources.source import Source
 from streamlda.stats.moments import Floats, Indices
@@ -31,6 +32,7 @@ LEAST_PER_CLASS = 16
 MOST_SCORES, LEAST_SHARE = 1 << 21, 8
 # Its classes have equal parts of this many bytes of text, so long texts make it shorter too.
 MOST_TEXT = 48 << 20
+_BATCH_BYTES = 8 << 20
 # These keep a sample independent of a holdout or of folds with the same seed.
 _STREAM, _BALANCED_STREAM = 7919, 104729
 
@@ -142,8 +144,7 @@ def sample(
     """Return up to `size` rows in all, or of each class, in the source's order."""
     sampler = Sampler(size, seed, per_class, use=use or use_of(encoding), hashes=True)
     drawn = run(source, sampler, execution).result
-    # What follows a sample is work in NumPy, which cannot use what Arrow has kept.
-    pa.default_memory_pool().release_unused()
+    release_freed_memory()
     if drawn is None:
         raise InputError(f"{source.name}: no row has a label and a weight above zero.")
     return drawn[0]
@@ -224,6 +225,11 @@ class _BalancedSampler(Reducer[list[_Piece]]):
     seed: int
     ceilings: dict[Any, float] = field(default_factory=dict)
 
+    def plan(self, source: Source, execution: Execution) -> Plan:
+        plan = super().plan(source, execution)
+        # The first batches are copied whole, and a merge is too cheap to repay long ones.
+        return replace(plan, batch_bytes=min(plan.batch_bytes, _BATCH_BYTES))
+
     def reduce(self, batches: Batches) -> list[_Piece]:
         held: list[_Piece] = []
         for batch in map(weighted_rows, batches):
@@ -292,7 +298,6 @@ def balanced_sample(
     if not pieces:
         return None
     (rows, _, groups, _), rates = sampler.thinned(pieces, spare=0)
-    # What follows a sample is work in NumPy, which cannot use what Arrow has kept.
     del pieces
-    pa.default_memory_pool().release_unused()
+    release_freed_memory()
     return BalancedSample(rows, rates, groups)

@@ -11,8 +11,9 @@ from streamlda.sources.source import MappedSource
 _COSTLY = 256
 _MOST_IN_A_BUNDLE = 16
 # The accumulator copies batches together until they outweigh its statistics. One of this many times
-# their size is reduced where it lies, and pays for the merge that follows.
-_MATRICES_IN_A_BATCH = 5
+# their size is reduced where it lies, and pays for the merge that follows. Codes are so much
+# shorter than the features they stand for that fewer bytes of them do so.
+_MATRICES_IN_A_BATCH, _MATRICES_OF_CODES = 5, 2.5
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,8 +33,11 @@ class ExpandedSource(MappedSource):
             # A sparse batch is measured by what it stores.
             columns = min(columns, inner.size // inner.n_rows // 4)
         if plan.views:
-            size = min(_MATRICES_IN_A_BATCH * 8 * self.n_features**2, plan.memory // 4)
+            is_coded = self.stored is not None and self.stored < self.n_features
+            matrices = _MATRICES_OF_CODES if is_coded else _MATRICES_IN_A_BATCH
+            size = min(int(matrices * 8 * self.n_features**2), plan.memory // 4)
             plan = replace(plan, batch_bytes=max(plan.batch_bytes, size))
+        plan = replace(plan, heavy=self.n_features >= _COSTLY)
         return plan.widened(columns, self.stored or self.n_features)
 
     def partitions(self, plan: Plan) -> Iterator[Partition]:
@@ -45,4 +49,4 @@ class ExpandedSource(MappedSource):
             rounds = math.ceil(self.size / (enough * plan.workers))
             enough = int(0.9 * self.size / (rounds * plan.workers))
         # Each worker has a bundle in hand, and as many again may be waiting.
-        return bundled(super().partitions(plan), enough, most, most_text=plan.batch_bytes)
+        return bundled(super().partitions(plan), enough, most, plan.batch_bytes // 2)

@@ -1,6 +1,5 @@
 """How a source is cut up: the budget of a pass, and the shares of rows that workers read."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,6 +27,7 @@ class Plan:
     one_batch : each partition's results are held whole, so keep it to about one batch.
     views : the work on a batch reads it where it lies, so it may be longer, and its numbers
         may be of any type.
+    heavy : the work on a batch takes far longer than decoding it, so one reader feeds all workers.
     hashes : the pass calls `Batch.hashes`, so rows of different files must be told apart.
     splits : a holdout takes those hashes, so a file's must be the same alone and among others.
     receipts : the log of each file's last partition holds its receipt.
@@ -39,6 +39,7 @@ class Plan:
     memory: int = 1 << 30
     one_batch: bool = False
     views: bool = False
+    heavy: bool = False
     hashes: bool = False
     splits: bool = False
     receipts: bool = False
@@ -67,18 +68,16 @@ class Partition:
     ----------
     read : yields the batches, as the format decodes them.
     size : this share of the source's `size`.
-    is_decoded : `read` holds the rows themselves, which may take far more memory than `size`.
+    held_bytes : the rows that `read` itself holds, as text or decoded. It may far exceed `size`.
     steps : what is done to each batch, in order.
     is_awaited : the next one may be long in coming, so this one's result must not wait for it.
-    text_bytes : the text that `read` holds, already read and unpacked.
     """
 
     read: Callable[[], Iterable[Batch]]
     size: int = 0
-    is_decoded: bool = False
+    held_bytes: int = 0
     steps: tuple[Step, ...] = ()
     is_awaited: bool = False
-    text_bytes: int = 0
 
     def batches(self) -> Iterator[Batch]:
         batches = iter(self.read())
@@ -91,26 +90,18 @@ class Partition:
 
 
 def bundled(
-    partitions: Iterable[Partition],
-    enough: int,
-    most: int,
-    decoded: bool = True,
-    most_text: float = math.inf,
+    partitions: Iterable[Partition], enough: int, most: int, most_held: int
 ) -> Iterator[Partition]:
-    """Join partitions up to `enough` bytes or `most` at a time, since each one costs a merge.
-
-    Without `decoded`, one that holds decoded rows ends its bundle. So do `most_text` bytes of text.
-    """
+    """Join partitions, as each costs a merge: up to a size, a count, or the bytes they hold."""
     run: list[Partition] = []
-    size = text = 0
+    size = held = 0
     for partition in partitions:
         run.append(partition)
-        size, text = size + partition.size, text + partition.text_bytes
+        size, held = size + partition.size, held + partition.held_bytes
         del partition
-        is_full = size >= enough or len(run) >= most or text >= most_text
-        if is_full or (run[-1].is_decoded and not decoded):
+        if size >= enough or len(run) >= most or held >= most_held:
             yield _joined(run)
-            run, size, text = [], 0, 0
+            run, size, held = [], 0, 0
     if run:
         yield _joined(run)
 
@@ -118,8 +109,8 @@ def bundled(
 def _joined(run: list[Partition]) -> Partition:
     if len(run) == 1:
         return run[0]
-    size, text = sum(part.size for part in run), sum(part.text_bytes for part in run)
-    return Partition(partial(_in_turn, run), size, text_bytes=text)
+    size, held = sum(part.size for part in run), sum(part.held_bytes for part in run)
+    return Partition(partial(_in_turn, run), size, held)
 
 
 def _in_turn(run: list[Partition]) -> Iterator[Batch]:

@@ -35,7 +35,7 @@ from streamlda.stats.layout import Family
 MOST_NAMED_COLUMNS = 8
 _NO_OPTIONS = TextOptions()
 # Small files are put together up to this size and number.
-BUNDLE_BYTES, BUNDLE_PARTITIONS = 1 << 20, 64
+BUNDLE_BYTES, BUNDLE_PARTITIONS, BUNDLE_HELD_BYTES = 1 << 20, 64, 8 << 20
 
 
 class _Findings:
@@ -247,7 +247,7 @@ class TableSource(Source):
         are_many = len(self.tables) > 2 * plan.workers and not plan.one_batch
         if not are_many:
             return partitions
-        return bundled(partitions, BUNDLE_BYTES, BUNDLE_PARTITIONS, decoded=False)
+        return bundled(partitions, BUNDLE_BYTES, BUNDLE_PARTITIONS, BUNDLE_HELD_BYTES)
 
     def lazy_partitions(self, plan: Plan) -> list[Any] | None:
         if not self.tables[0].is_lazy:

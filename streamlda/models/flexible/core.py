@@ -8,7 +8,7 @@ import numpy as np
 
 from streamlda.engine.accumulator import require_memory
 from streamlda.engine.collect import collect
-from streamlda.engine.execution import Execution, single_blas_thread
+from streamlda.engine.execution import Execution, release_freed_memory, single_blas_thread
 from streamlda.engine.first_passes import with_clip_limits
 from streamlda.engine.sampling import balanced_sample, usable_rows
 from streamlda.errors import listing, warn
@@ -161,7 +161,10 @@ class FlexibleLDACore(MappedDiscriminant):
             width += rooms[variable.column] + n_classes - len(variable.levels or ())
         require_memory(execution, self.keeps(), n_classes, width, None)
         with single_blas_thread():
-            return learn_basis(sample, stats.encoding, rooms, seed, execution.workers)
+            basis = learn_basis(sample, stats.encoding, rooms, seed, execution.workers)
+        del sample, rows
+        release_freed_memory()
+        return basis
 
     def _first_basis(self, source: Source, classes: Any, execution: Execution) -> FlexibleBasis:
         self._require_shuffled(source, classes)

@@ -27,7 +27,7 @@ from streamlda.stats.moments import Floats, Indices
 
 # The pass takes memory by the square of the features, and time by the square of the variables.
 MOST_FEATURES, MOST_BINNED, CROSSED_TREES = 1500, 40, 4
-BINS, FEWEST_BINS = 32, 6
+BINS, FEWEST_BINS, MOST_BINS = 32, 6, 640
 # With fewer rows none can be spared for tuning, and the pilot is a ridge on the plain columns.
 FEWEST_ROWS = 64
 # Folds are held out in turn until they have this many rows.
@@ -238,7 +238,7 @@ def _folds(labels: Indices, groups: Floats | None, seed: int) -> list[NDArray[np
 def _with_bins(basis: FlexibleBasis, fine: NDArray[np.uint32], labels: Indices) -> FlexibleBasis:
     """Give bins to the numbers that say most of the class, as many as there is room for."""
     binning, n_classes = basis.binning, len(basis.classes)
-    room = MOST_FEATURES - basis.size - LEAVES * CROSSED_TREES
+    room = min(MOST_FEATURES - basis.size - LEAVES * CROSSED_TREES, MOST_BINS)
     tables = {}
     for number, edges in enumerate(binning.edges):
         size = len(edges) + 2

@@ -259,7 +259,7 @@ def decoded_partition(
     beside: Mapping[str, pa.Array] | None = None,
 ) -> Partition:
     """Return rows that are already in memory, with the columns of `beside` after their own."""
-    return Partition(partial(_in_batches, frame, origin, step, beside or {}), size, is_decoded=True)
+    return Partition(partial(_in_batches, frame, origin, step, beside or {}), size, size)
 
 
 def _in_batches(

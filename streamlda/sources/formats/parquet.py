@@ -112,10 +112,11 @@ class ParquetTable(FileTable):
         with _opener(self.file) as reader_of:
             parquet = reader_of()
             metadata, reader = parquet.metadata, _choose_reader(parquet, whole)
-        step, shared = reader.step, reader.held > min(OWN_READER_BYTES, plan.memory)
+        own = OWN_READER_BYTES // (4 if plan.heavy else 1)
+        step, shared = reader.step, reader.held > min(own, plan.memory)
         room = 2 * plan.memory * plan.workers
         # Arrow's own threads each keep what they free, which about doubles the reader's memory.
-        on_all_cores = plan.workers >= pa.cpu_count() and 3 * reader.held < room
+        on_all_cores = plan.workers >= pa.cpu_count() and 3 * reader.held < room and not plan.heavy
         if 1.25 * reader.held > room:
             raise MemoryLimitError(
                 f"{self.name}: decoding its {len(reader.columns):,} columns takes about "
@@ -140,7 +141,7 @@ class ParquetTable(FileTable):
             else:
                 for batch in replace(groups, metadata=metadata).batches(on_all_cores):
                     share = size * len(batch) // rows
-                    yield Partition(partial(iter, [batch]), share, is_decoded=True)
+                    yield Partition(partial(iter, [batch]), share, batch.X.get_total_buffer_size())
             first, start, rows = at, start + rows, 0
 
 

@@ -219,7 +219,7 @@ def _read_blocks(
     for block in blocks:
         reached = block.stop.offset if stream.verbatim else stream.stored.tell()
         read = partial(reader.read_block, block)
-        yield Partition(read, reached - done, text_bytes=block.data.size)
+        yield Partition(read, reached - done, held_bytes=block.data.size)
         done = reached
 
 
@@ -270,4 +270,4 @@ class TextPipe(TextTable):
 
     def _partition(self, reader: Reader, block: TextBlock) -> Partition:
         size = block.data.size
-        return Partition(partial(reader.read_block, block), size, text_bytes=size)
+        return Partition(partial(reader.read_block, block), size, held_bytes=size)

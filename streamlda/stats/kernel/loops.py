@@ -362,3 +362,14 @@ def mirror_less(upper: Floats, out: Floats) -> None:
         for j in range(top, size):
             for i in range(np.uint64(top), np.uint64(min(top + band, j))):
                 out[j, i] = upper[i, j]
+
+
+@compiled
+def both_ways_less(pairs: Floats, out: Floats, first: int) -> None:
+    """Replace the symmetric block S = out[first:, first:] by P + Pᵀ − S, where P starts `pairs`."""
+    size, band = len(out) - first, 16
+    for top in range(0, size, band):
+        for j in range(np.uint64(top), np.uint64(size)):
+            for i in range(np.uint64(top), min(np.uint64(top + band), j + np.uint64(1))):
+                row, column = np.uint64(first) + i, np.uint64(first) + j
+                out[row, column] = out[column, row] = pairs[i, j] + pairs[j, i] - out[column, row]

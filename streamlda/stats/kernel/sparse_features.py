@@ -129,7 +129,9 @@ def with_sparse(
     moments: Moments, shifts: Floats, sparse_part: SparseFeatures, found: SparseSums
 ) -> Moments:
     """Extend the moments of the dense features, whose means are `shifts` from their origins."""
-    (sums, raw, cross, gram), edges = sparse_part.by_feature(found), sparse_part.edges
+    from streamlda.stats.kernel.loops import both_ways_less
+
+    (sums, raw, cross, _), edges = sparse_part.by_feature(found), sparse_part.edges
     (matrices, panels, size, lanes), width = cross.shape, moments.n_features
     cross = cross.swapaxes(1, 2).reshape(matrices, size, panels * lanes)[:, :, :width]
     raw[:, edges[0] :] = sums[:, edges[0] :]
@@ -149,8 +151,9 @@ def with_sparse(
             cross[at] -= sums[own].T @ shifts[own]
             whole[width:, :width], whole[:width, width:] = cross[at], cross[at].T
             pull = sums[own] / np.sqrt(moments.weights[own])[:, None]
-            np.add(gram[at], gram[at].T, out=whole[width:, width:])
-            whole[width:, width:] -= np.matmul(pull.T, pull, out=gram[at])
+            # NumPy halves the arithmetic for an array times itself, but is slow to mirror it.
+            np.matmul(pull.T, pull.copy(), out=whole[width:, width:])
+            both_ways_less(found.gram[at], whole, width)
             _make_exact(whole, width, edges, sums[own].sum(axis=0), squares[own].sum(axis=0))
         products = products if moments.keeps == "per_class" else products[0]
     return replace(

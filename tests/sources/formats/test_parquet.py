@@ -39,7 +39,7 @@ def parts(tmp_path_factory):
 )
 def test_threads_share_one_reader_when_each_has_no_room_for_its_own(parts, plan, is_decoded):
     found = parts(**plan)
-    assert {part.is_decoded for part in found} == {is_decoded}
+    assert {part.held_bytes > 0 for part in found} == {is_decoded}
     chunks = [chunk for part in found for chunk in part.batches()]
     np.testing.assert_array_equal(pa.concat_tables(c.X for c in chunks).columns, VALUES)
     places = np.concatenate([chunk.origin.positions(len(chunk.X)) for chunk in chunks])
