@@ -183,9 +183,10 @@ def test_cells_that_cannot_be_read_say_why(tmp_path, monkeypatch):
     for message, call in refusals.items():
         with pytest.raises(sl.InputError, match=message):
             call()
-    monkeypatch.setitem(sys.modules, "anndata", None)
-    with pytest.raises(sl.InputError, match=r"streamlda\[anndata\]"):
-        sl.read(by_columns, label="kind")
+    for module in ("anndata", "h5py"):
+        monkeypatch.setitem(sys.modules, module, None)
+        with pytest.raises(sl.InputError, match=r"streamlda\[anndata\]"):
+            sl.read(by_columns, label="kind")
 
 
 def test_a_model_keeps_its_layer_as_it_goes_on_learning(tmp_path):

@@ -44,7 +44,8 @@ class Hdf5Table(GroupTable):
 
     @classmethod
     def open(cls, file: File, options: ReadOptions, text: TextOptions) -> FileTable:
-        h5py = require_extra("h5py", "hdf5", f"{file.name} is an HDF5 file")
+        extra = "anndata" if file.name.endswith(".h5ad") else "hdf5"
+        h5py = require_extra("h5py", extra, f"{file.name} is an HDF5 file")
         with _opened(file) as group:
             if holds_anndata(group):
                 return StoredAnnData(file, options, partial(_opened, file))
