@@ -88,18 +88,22 @@ class Sampler(Reducer[Drawn]):
             if len(chosen) > self.size:
                 chosen = chosen[np.argpartition(keys[chosen], self.size)[: self.size]]
         else:
-            codes, own = batch.y.codes[chosen], keys[chosen]
-            counts = np.bincount(codes)
-            # Sort only the rows that can be among their class's smallest.
-            likely = own <= ((2 * self.size + 50) / counts.clip(1)).take(codes)
-            short = np.bincount(codes[likely], minlength=len(counts)) < counts.clip(max=self.size)
-            order = np.flatnonzero(likely | short.take(codes))
-            order = order[np.argsort(own[order])]
-            order = order[np.argsort(codes[order], kind="stable")]
-            ranks = np.arange(len(order)) - np.searchsorted(codes[order], codes[order])
-            chosen = chosen[order[ranks < self.size]]
+            chosen = chosen[smallest_by_class(batch.y.codes[chosen], keys[chosen], self.size)]
         chosen.sort()
         return batch.take(chosen), keys[chosen]
+
+
+def smallest_by_class(codes: Indices, keys: Floats, size: int) -> Indices:
+    """Return the `size` rows of each class that have the smallest hashes."""
+    counts = np.bincount(codes)
+    # Sort only the rows that can be among their class's smallest.
+    likely = keys <= ((2 * size + 50) / counts.clip(1)).take(codes)
+    short = np.bincount(codes[likely], minlength=len(counts)) < counts.clip(max=size)
+    order = np.flatnonzero(likely | short.take(codes))
+    order = order[np.argsort(keys[order])]
+    order = order[np.argsort(codes[order], kind="stable")]
+    ranks = np.arange(len(order)) - np.searchsorted(codes[order], codes[order])
+    return order[ranks < size]
 
 
 @dataclass(frozen=True)

@@ -312,6 +312,7 @@ def resolve(options: ReadOptions, schema: UnifiedSchema, use: Use, where: str) -
         every_row=knows_columns and not use.labelled,
         units={**schema.units, **use.reading.get("units", {})},
         ragged=tuple(ragged),
+        unlabelled=options.unlabelled,
     )
 
 

@@ -1,9 +1,9 @@
-"""A source made of tables: it settles their columns, and gives each its part in a batch."""
+"""A source made of tables: it settles their columns, and cuts them into partitions."""
 
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,34 +11,29 @@ from typing import Any
 import pyarrow as pa
 
 from streamlda.archive import to_fields
-from streamlda.errors import InputError, MixedColumnError, listing, quoted
-from streamlda.rows.arrow_columns import is_number, require_single_values, whole
-from streamlda.rows.batch import Batch, ReadLog, Skip
+from streamlda.errors import InputError, listing, quoted
+from streamlda.rows.arrow_columns import is_number
+from streamlda.rows.batch import ReadLog
 from streamlda.rows.hashing import Salt
 from streamlda.rows.names import folded_name, match_names
-from streamlda.rows.targets import LabelColumn, check_weights, unlabelled_rows, without_unlabelled
-from streamlda.rows.values import MISSING_TEXT, NaValues, without_words
 from streamlda.sources.formats.base import FileTable, Table, ending_with, logged
 from streamlda.sources.incremental.matching import Copies, copies_among
 from streamlda.sources.partitions import Partition, Plan, bundled
+from streamlda.sources.roles import MOST_NAMED_COLUMNS, Roles
 from streamlda.sources.scan import ReadOptions, Scan, Use, lacking
 from streamlda.sources.schema import SAMPLED_FILES, UnifiedSchema, resolve
-from streamlda.sources.source import ZONE_KEY, Source, computed, wrap_lazily
+from streamlda.sources.source import Source, computed, wrap_lazily
 from streamlda.sources.splits import salt_of
 from streamlda.sources.text.options import TextOptions
 from streamlda.sources.text.reader import late_type
 from streamlda.sources.text.text_file import TextTable
-from streamlda.sources.text.typed_tables import with_text_parsed
-from streamlda.sources.where.parser import Condition
-from streamlda.stats.layout import Family
 
-MOST_NAMED_COLUMNS = 8
 _NO_OPTIONS = TextOptions()
 # Small files are put together up to this size and number.
 BUNDLE_BYTES, BUNDLE_PARTITIONS, BUNDLE_HELD_BYTES = 1 << 20, 64, 8 << 20
 
 
-class _Findings:
+class _Survey:
     """What is learnt about some tables once for every pass, when a pass first needs it."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
@@ -70,7 +65,7 @@ class TableSource(Source):
     tables: Sequence[Table]
     options: ReadOptions
     text_options: TextOptions
-    findings: _Findings
+    survey: _Survey
     use: Use = field(default_factory=Use)
     labels: tuple[str, ...] = ()
 
@@ -78,7 +73,7 @@ class TableSource(Source):
     def of(
         cls, tables: Sequence[Table], options: ReadOptions, text_options: TextOptions
     ) -> "TableSource":
-        return cls(tables, options, text_options, _Findings(tables))
+        return cls(tables, options, text_options, _Survey(tables))
 
     @property
     def name(self) -> str:
@@ -105,13 +100,13 @@ class TableSource(Source):
 
     @property
     def n_rows(self) -> int | None:
-        count = self.findings.n_rows if self.options.where is None else None
+        count = self.survey.n_rows if self.options.where is None else None
         return None if count and self._copies.pairs else count
 
     @property
     def _copies(self) -> Copies:
         """Rows with labels count once. Rows to predict each get their answer."""
-        return self.findings.copies if self.has_labels else Copies()
+        return self.survey.copies if self.has_labels else Copies()
 
     @property
     def _originals(self) -> Sequence[Table]:
@@ -130,7 +125,7 @@ class TableSource(Source):
 
     @property
     def schema(self) -> UnifiedSchema:
-        return self.findings.schema
+        return self.survey.schema
 
     @property
     def scan(self) -> Scan:
@@ -153,7 +148,7 @@ class TableSource(Source):
 
     def _resolved(self, options: ReadOptions, use: Use) -> Scan:
         scans = [
-            replace(resolve(own, self.schema, use, self.name), unlabelled=options.unlabelled)
+            resolve(own, self.schema, use, self.name)
             for own in [replace(options, label=label) for label in self.labels] or [options]
         ]
         return Scan.of_several(scans, self.last_label) if self.labels else scans[0]
@@ -183,14 +178,14 @@ class TableSource(Source):
         return self._of([table.under(options) for table in self.tables], options=options)
 
     def _of(self, tables: list[Table], **changes: Any) -> "TableSource":
-        findings = self.findings if tables == list(self.tables) else _Findings(tables)
-        return replace(self, tables=tables, findings=findings, **changes)
+        survey = self.survey if tables == list(self.tables) else _Survey(tables)
+        return replace(self, tables=tables, survey=survey, **changes)
 
     def with_tables(self, tables: Sequence[Table]) -> "TableSource":
         """Return a source of other tables, with the column types that are settled for this one."""
-        findings = _Findings(tables)
-        findings.schema, findings.copies = self.schema, Copies()
-        return replace(self, tables=tables, findings=findings)
+        survey = _Survey(tables)
+        survey.schema, survey.copies = self.schema, Copies()
+        return replace(self, tables=tables, survey=survey)
 
     def keeping_text(self) -> "TableSource":
         """Return the source with the kept columns of text files just as they are written."""
@@ -200,9 +195,9 @@ class TableSource(Source):
         given = to_fields(self.options) | self.text_options.saved()
         plain = to_fields(ReadOptions()) | TextOptions().saved()
         chosen = {option: value for option, value in given.items() if value != plain[option]}
-        units = {**self.schema.units, **self.use.reading.get("units", {}), **self.findings.units}
-        counts = Counter(option for option, _ in self.findings.detected)
-        agreed = dict(sorted(pair for pair in self.findings.detected if counts[pair[0]] == 1))
+        units = {**self.schema.units, **self.use.reading.get("units", {}), **self.survey.units}
+        counts = Counter(option for option, _ in self.survey.detected)
+        agreed = dict(sorted(pair for pair in self.survey.detected if counts[pair[0]] == 1))
         return json.loads(json.dumps(agreed | chosen | ({"units": units} if units else {})))
 
     def signature(self) -> dict[str, Any]:
@@ -253,7 +248,7 @@ class TableSource(Source):
         if not self.tables[0].is_lazy:
             return None
         scan = self._planned(plan)
-        roles = partial(_Roles, scan, self.text_options, True, {})
+        roles = partial(Roles, scan, self.text_options, True, {})
         partitions = enumerate(self.tables[0].lazy_partitions(scan))
         return [
             wrap_lazily([part], Partition.map, roles(Salt((), (at,), at)))[0]
@@ -279,11 +274,11 @@ class TableSource(Source):
             as_written = tuple(name for name in scan.as_written if name in types)
             own = replace(scan, types=types, as_written=as_written)
         if isinstance(table, TextTable):
-            self.findings.detected.update(table.detected().items())
+            self.survey.detected.update(table.detected().items())
             self._require_one_unit(table, scan)
         is_salted = plan.splits or (plan.hashes and len(self.tables) > 1)
         salt = salt_of(table) if is_salted else Salt()
-        roles = _Roles(scan, self.text_options, table.typed, keys, salt)
+        roles = Roles(scan, self.text_options, table.typed, keys, salt)
         log, partitions = ReadLog(warnings=self._warnings(table, scan)), table.partitions(own)
         if plan.receipts and isinstance(table, FileTable) and table.typed:
             partitions = ending_with(partitions, lambda: ReadLog(receipts=(table.receipt(),)), own)
@@ -297,7 +292,7 @@ class TableSource(Source):
         units, fitted = table.units(), self.use.reading.get("units", {})
         for name, kind in scan.types.items() if units else ():
             if is_number(kind) and (unit := units.get(key := folded_name(name))):
-                expected = self.findings.units.setdefault(key, fitted.get(key, unit))
+                expected = self.survey.units.setdefault(key, fitted.get(key, unit))
                 if unit != expected:
                     raise InputError(
                         f"{table.name}: the column {quoted(name)} is in {unit}, where earlier rows "
@@ -324,112 +319,3 @@ class TableSource(Source):
                 for name in lacking(table.schema().names, list(self.schema.types))
             ][:MOST_NAMED_COLUMNS]
         return tuple(warnings)
-
-
-@dataclass(frozen=True)
-class _Roles:
-    """The step that parts one table's columns into features, labels, weights and the rest.
-
-    `keys` are the wanted columns that the table's `name=value` folders supply.
-    """
-
-    scan: Scan
-    text_options: TextOptions
-    typed: bool
-    keys: Mapping[str, pa.Scalar]
-    salt: Salt
-
-    @property
-    def _na_values(self) -> NaValues:
-        given = self.text_options.na_values
-        return MISSING_TEXT if given is None else given
-
-    def __call__(self, read: Batch) -> Batch:
-        scan, rows = self.scan, self._with_every_column(read)
-        if scan.where is not None and len(rows):
-            passed = whole(self._evaluated(scan.where, rows)).fill_null(False)
-            rows = rows.where(passed.to_numpy(zero_copy_only=False), Skip.FILTERED)
-        if scan.labels:
-            rows = replace(rows, labels=tuple(self._label(rows, own) for own in scan.labels))
-        elif scan.label_columns:
-            rows = rows.labelled_by(self._label(rows, scan))
-        table, origin, log = rows.X, rows.origin, rows.log
-        if log.cut_labels and not (
-            len(rows) and origin.positions(len(rows))[-1] == read.origin.positions(len(read))[-1]
-        ):
-            log = replace(log, cut_labels=())
-        if scan.group and len(table):
-            require_single_values(table[scan.group], scan.group, origin)
-        X = table.select(list(scan.kinds))
-        if not self.typed and any(
-            kind.family == Family.TIMESTAMP and not kind.zone for kind in scan.kinds.values()
-        ):
-            X = X.replace_schema_metadata({ZONE_KEY: scan.timezone or "as written"})
-        weight = scan.weight
-        batch = replace(
-            rows,
-            X=X,
-            weights=None if weight is None else check_weights(table[weight], origin, weight),
-            extra=_kept(rows, scan) if scan.keep else None,
-            groups=whole(table[scan.group]) if scan.group else None,
-            log=log,
-            salt=self.salt,
-            na_values=self._na_values,
-        )
-        return with_text_parsed(batch, scan, self.text_options) if self.typed else batch
-
-    def _with_every_column(self, batch: Batch) -> Batch:
-        table, types = batch.X, self.scan.types
-        if not self.keys and table.num_columns == len(types):
-            return batch
-        present = set(table.column_names)
-        absent = [name for name in types if name not in present and name not in self.keys]
-        for name, key in self.keys.items():
-            table = table.append_column(name, pa.repeat(key, len(table)))
-        for name in absent:
-            table = table.append_column(name, pa.nulls(len(table), types[name]))
-        warnings = tuple(
-            f"some files have no column {quoted(name)}, so it is missing in their rows"
-            for name in absent[:MOST_NAMED_COLUMNS]
-        )
-        return replace(batch, X=table, log=batch.log + ReadLog(warnings=warnings))
-
-    def _label(self, rows: Batch, scan: Scan) -> LabelColumn:
-        if not len(rows):
-            labels = pa.array([], pa.bool_())
-        elif scan.label_condition is not None:
-            labels = whole(self._evaluated(scan.label_condition, rows, as_label=True))
-            if scan.unlabelled:
-                labels = without_unlabelled(labels, rows.X, scan.label_columns, scan.unlabelled)
-        elif words := self.text_options.na_values:
-            labels = without_words(whole(rows.X[scan.label]), words)
-        else:
-            labels = whole(rows.X[scan.label])
-        missing = unlabelled_rows(labels, scan.unlabelled) if len(rows) else None
-        return LabelColumn(labels, missing, parse=not scan.label_is_text)
-
-    def _evaluated(self, condition: Condition, rows: Batch, as_label: bool = False) -> Any:
-        table, zone = rows.X.select(list(condition.columns)), self.scan.timezone
-        for at, column in enumerate(table.schema):
-            if zone and pa.types.is_timestamp(column.type) and column.type.tz:
-                # A text file's times have been moved to this zone, and every format must agree.
-                moved = table[at].cast(pa.timestamp(column.type.unit, zone))
-                table = table.set_column(at, column.name, moved)
-        try:
-            return condition.evaluate(table, rows.extra, self._na_values, as_label)
-        except InputError as error:
-            message, types = f"{rows.origin.name}: {error}", self.scan.types
-            unsettled = [name for name in condition.columns if types.get(name) == pa.null()]
-            raise (
-                MixedColumnError(message, unsettled[0]) if unsettled else InputError(message)
-            ) from None
-
-
-def _kept(rows: Batch, scan: Scan) -> pa.Table:
-    written = rows.extra if scan.keep_as_written and rows.extra is not None else pa.table({})
-    return pa.table(
-        {
-            kept: (written if read in written.column_names else rows.X)[read]
-            for kept, read in scan.keep.items()
-        }
-    )

@@ -15,7 +15,7 @@ from streamlda.engine.applying import Application
 from streamlda.engine.class_stats import ClassStats
 from streamlda.engine.execution import Execution
 from streamlda.engine.passes import Batches, require_labels, run, use_of
-from streamlda.engine.sampling import Drawn, Sampler
+from streamlda.engine.sampling import Drawn, Sampler, smallest_by_class
 from streamlda.errors import InputError, listing, unknown_name
 from streamlda.features.bases.basis import Basis
 from streamlda.features.blocks import Block
@@ -69,10 +69,9 @@ class ClassSampler(Sampler):
         batch, keys = drawn
         assert batch.y is not None
         class_index = batch.y.decoded()
-        order = np.lexsort((keys, class_index))
-        ranks = np.arange(len(order)) - np.searchsorted(class_index[order], class_index[order])
-        is_kept = (ranks < self.others_size) | np.isin(class_index[order], self.coloured)
-        if not len(kept := np.sort(order[is_kept & (class_index[order] >= 0)])):
+        is_kept = np.isin(class_index, self.coloured)
+        is_kept[smallest_by_class(batch.y.codes, keys, self.others_size)] = True
+        if not len(kept := np.flatnonzero(is_kept & (class_index >= 0))):
             return None
         batch = batch.take(kept)
         weights = np.ones(len(batch)) if batch.weights is None else batch.weights

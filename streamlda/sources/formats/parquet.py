@@ -83,7 +83,7 @@ class ParquetTable(FileTable):
 
     def prepared(self, use: Use) -> "ParquetTable":
         # The shards of a model of the first release must type their columns as it did.
-        as_stored = use.features.spelling == 1
+        as_stored = use.features.is_first_edition
         return self if as_stored == self._as_stored else ParquetTable(self.file, as_stored)
 
     @property

@@ -163,12 +163,12 @@ class TextFile(TextTable):
 
     def whole_receipt(self, opening: Receipt) -> Receipt:
         with self._opened() as stream, decoding(self.file, self._options):
-            follower = RunningChecksum(replace(opening, length=0, digest="0"))
+            checksum = RunningChecksum(replace(opening, length=0, digest="0"))
             deque(
-                follower.follow(cut_blocks(stream.text, self.name, Position(), 1 << 20, NO_QUOTES)),
+                checksum.follow(cut_blocks(stream.text, self.name, Position(), 1 << 20, NO_QUOTES)),
                 0,
             )
-        return follower.receipt
+        return checksum.receipt
 
     def known_starts(
         self, opening: Receipt, receipts: Sequence[Receipt]
@@ -187,7 +187,7 @@ class TextFile(TextTable):
         if self._stop is not None:
             yield Partition(partial(reader.read_range, start, self._stop))
             return
-        notes: list[str] = []
+        warnings: list[str] = []
         with self._opened() as stream:
             if plan.portable and not stream.verbatim:
                 yield self.as_one_partition(scan)
@@ -195,21 +195,21 @@ class TextFile(TextTable):
             start = reader.advance(stream, start)
             blocks = reader.blocks(stream.text, start)
             if self._labels is not None:
-                blocks = finished_lines(blocks, reader, self._labels, notes)
+                blocks = finished_lines(blocks, reader, self._labels, warnings)
             opening = (read or self.opening_receipt()) if plan.receipts else None
-            follower = opening and RunningChecksum(opening)
-            blocks = follower.follow(blocks) if follower else blocks
+            checksum = opening and RunningChecksum(opening)
+            blocks = checksum.follow(blocks) if checksum else blocks
             if plan.portable:
                 partitions = _ranges(reader, blocks, start, plan)
             else:
                 partitions = _read_blocks(reader, blocks, stream)
 
             def ending() -> ReadLog:
-                if not follower or follower.receipt.length <= reader.start.offset:
+                if not checksum or checksum.receipt.length <= reader.start.offset:
                     return ReadLog()
-                return ReadLog(warnings=tuple(notes), receipts=(self._sealed(follower.receipt),))
+                return ReadLog(warnings=tuple(warnings), receipts=(self._sealed(checksum.receipt),))
 
-            yield from ending_with(partitions, ending, scan) if follower else partitions
+            yield from ending_with(partitions, ending, scan) if checksum else partitions
 
 
 def _read_blocks(
