@@ -22,6 +22,7 @@ from streamlda.cli.context import (
 from streamlda.cli.show import check_report_name, describe, evaluate_holdout, labelled_source
 from streamlda.engine.checkpoint import Checkpoint
 from streamlda.engine.execution import keep_heaps_small
+from streamlda.engine.execution import release_freed_memory
 from streamlda.errors import InputError, quoted, warn
 from streamlda.features.options import DEFAULT_BUCKETS, Features
 from streamlda.models.framework.discriminant import Discriminant
@@ -70,6 +71,7 @@ def _fit(arguments: Namespace, before_saving: Callable[[], None]) -> None:
             model.update(train, checkpoint=checkpoint, **run)
         else:
             model.fit(train, checkpoint=checkpoint, **run)
+        release_freed_memory()
         before_saving()
         model.set_params(n_jobs=None).save(output, storage_options=options)
         checkpoint.remove()

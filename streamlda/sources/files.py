@@ -28,6 +28,7 @@ REMOTE_BLOCK = 4 << 20
 START_BYTES = 1 << 14
 
 _HOST = platform.node()
+_NO_KEYS: Mapping[str, pa.Scalar] = {}
 _STAMPS = ("ETag", "mtime", "LastModified", "Last-Modified", "created")
 # Parts of a URL's query that grant access, and say nothing of what it names.
 _SIGNING = re.compile(
@@ -92,7 +93,7 @@ class File:
     stamp: str = ""
     inode: Inode | None = None
     is_zarr: bool = False
-    keys: Mapping[str, pa.Scalar] = field(default_factory=dict)
+    keys: Mapping[str, pa.Scalar] = field(default_factory=lambda: _NO_KEYS)
     shared_keys: tuple[str, ...] = ()
     delta: DeltaMember | None = field(default=None, repr=False)
     deleted: bytes = field(default=b"", repr=False)

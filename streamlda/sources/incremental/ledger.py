@@ -32,7 +32,8 @@ class Ledger:
     def read_as(self, reading: Mapping[str, Any]) -> "Ledger":
         """Return the ledger of a finished pass, whose receipts say which rows it chose."""
         rows = " ".join(str(reading[key]) for key in ("where", "split") if reading.get(key))
-        return Ledger(tuple(replace(receipt, rows=rows) for receipt in self.receipts), reading)
+        receipts = (own if own.rows == rows else replace(own, rows=rows) for own in self.receipts)
+        return Ledger(tuple(receipts), reading)
 
     def require_apart(self, other: "Ledger") -> None:
         """Refuse to count an input twice. Disjoint filters of one input may be merged."""
