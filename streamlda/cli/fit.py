@@ -21,8 +21,7 @@ from streamlda.cli.context import (
 )
 from streamlda.cli.show import check_report_name, describe, evaluate_holdout, labelled_source
 from streamlda.engine.checkpoint import Checkpoint
-from streamlda.engine.execution import keep_heaps_small
-from streamlda.engine.execution import release_freed_memory
+from streamlda.engine.execution import keep_heaps_small, release_freed_memory
 from streamlda.errors import InputError, quoted, warn
 from streamlda.features.options import DEFAULT_BUCKETS, Features
 from streamlda.models.framework.discriminant import Discriminant

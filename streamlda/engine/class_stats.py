@@ -269,7 +269,8 @@ class ClassStats(Tabular):
 
         Examples
         --------
-        >>> accumulate([[0.0, 1.0], [2.0, 5.0]], ["a", "a"]).select([1]).means.tolist()
+        >>> stats = ClassStats().partial_fit([[0.0, 1.0], [2.0, 5.0]], ["a", "a"])
+        >>> stats.select([1]).means.tolist()
         [[3.0]]
         """
         return self.holding(self.statistics.select(self.layout.find(features)))

@@ -86,7 +86,7 @@ def fit_each(
         together, apart = _beside(X, Y, sample_weight)
     else:
         together, apart = _named(as_source(X, None, sample_weight), labels)
-    models = {name: type(model)(**model.get_params(deep=False)) for name in apart}
+    models = {name: model.unfitted() for name in apart}
     features, first = as_features(model.features), next(iter(apart.values()))
     if model.needs_rows(first) or features.needs_sample or features.takes_every_word:
         if not together.rereadable:

@@ -123,7 +123,7 @@ def write_report(
 
 def _name(source: Source | None) -> str | None:
     """Return the name of a file without its folders. Rows in memory have none."""
-    if source is None or source.name == "X":
+    if source is None or not source.is_from_files:
         return None
     path = PurePath(source.name)
     return "/".join(path.parts[-2:]) if "*" in path.name else path.name

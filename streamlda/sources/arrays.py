@@ -220,6 +220,10 @@ class ArraySource(Source):
         return bool(sparse.issparse(self.X)) if _is_held(self.X) else self.X.nnz is not None
 
     @property
+    def is_from_files(self) -> bool:
+        return self.receipt is not None
+
+    @property
     def has_labels(self) -> bool:
         return self.y is not None
 

@@ -54,6 +54,11 @@ class Source(ABC):
         return True
 
     @property
+    def is_from_files(self) -> bool:
+        """Whether `name` is the user's own, and not a description such as "the table"."""
+        return False
+
+    @property
     def is_sparse(self) -> bool:
         return False
 
@@ -199,6 +204,10 @@ class MappedSource(Source):
     @property
     def rereadable(self) -> bool:
         return self.inner.rereadable
+
+    @property
+    def is_from_files(self) -> bool:
+        return self.inner.is_from_files
 
     @property
     def is_sparse(self) -> bool:

@@ -85,6 +85,10 @@ class TableSource(Source):
         return all(table.rereadable for table in self.tables)
 
     @property
+    def is_from_files(self) -> bool:
+        return self.tables[0].file is not None
+
+    @property
     def skips_bad_rows(self) -> bool:
         return self.text_options.on_bad_rows != "error"
 

@@ -269,3 +269,11 @@ def test_a_refused_report_leaves_every_file_as_it_was(tmp_path):
         with pytest.raises(sl.InputError, match=message):
             call()
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_table_in_memory_lends_the_title_no_name(report):
+    X, y = blobs(90, 2, 3)
+    source = sl.read(pa.table({"a": X[:, 0], "b": X[:, 1], "kind": y}), label="kind")
+    assert (
+        "the table" not in re.search("<title>.*</title>", report(sl.LDA().fit(source), source))[0]
+    )

@@ -65,11 +65,6 @@ def settings_of(grid: Any, model: Discriminant) -> list[dict[str, Any]]:
     return [dict(zip(g, values, strict=True)) for g in lists for values in product(*g.values())]
 
 
-def configured(model: Discriminant, setting: Mapping[str, Any]) -> Discriminant:
-    """Return an unfitted copy with some parameters changed."""
-    return type(model)(**model.get_params(deep=False) | dict(setting))
-
-
 def _values(name: str, given: Any, known: Mapping[str, Any]) -> list[Any]:
     if name not in known:
         raise unknown_name("parameter", name, known, where="grid")

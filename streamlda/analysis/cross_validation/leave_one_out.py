@@ -24,7 +24,7 @@ from streamlda.models.answers.predictors import LinearPredictor, QuadraticPredic
 from streamlda.models.framework.discriminant import Discriminant
 from streamlda.rows.batch import Batch
 from streamlda.solve.covariance_options import CovarianceOptions
-from streamlda.solve.decisions import class_factors, log_priors, posteriors
+from streamlda.solve.decisions import log_priors, posteriors
 from streamlda.solve.quadratic import unexplained_by
 from streamlda.solve.variances import Variances
 from streamlda.sources.read import as_source
@@ -74,11 +74,7 @@ class LeftOut(SingleScorer):
     @classmethod
     def of(cls, setting: int, model: Discriminant) -> "LeftOut":
         require_closed_form(model)
-        predictor, statistics = model.predictor(), model.stats_.statistics
-        factors = np.ones(len(statistics.classes))
-        if model.class_weight is not None:
-            factors = class_factors(model.class_weight, model.classes_, statistics.moments.weights)
-            statistics = statistics.reweighted(factors)
+        predictor, (statistics, factors) = model.predictor(), model.weighted_statistics()
         # Only variances are read from here on, so workers need not be sent the products.
         moments = statistics.moments.as_products("diagonal")
         variances, diagonals = Variances.of(moments, CovarianceOptions(ddof=model.ddof)), None

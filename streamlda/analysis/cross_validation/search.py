@@ -12,7 +12,6 @@ from streamlda.analysis.cross_validation.folds import Folds, collect_folds
 from streamlda.analysis.cross_validation.grids import (
     Fit,
     Refitting,
-    configured,
     default_grid,
     needs_rows,
     settings_of,
@@ -217,7 +216,7 @@ def _checked_models(
     model: Discriminant, settings: list[dict[str, Any]], is_loo: bool
 ) -> list[Discriminant]:
     """Return a model for each setting, refusing bad parameters before any row is read."""
-    models = [configured(model, setting) for setting in settings]
+    models = [model.unfitted(**setting) for setting in settings]
     for each in models:
         each._check()
         if is_loo:

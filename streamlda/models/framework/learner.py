@@ -220,7 +220,7 @@ class Learner(Model):
 
     def for_shard(self) -> Self:
         """Return an unfitted copy that shares what a first pass fixed, so that the two merge."""
-        return type(self)(**self.get_params(deep=False) | self._shared_with_shards())
+        return self.unfitted(**self._shared_with_shards())
 
     def _shared_with_shards(self) -> dict[str, Any]:
         return {"features": self._fitted_state().stats.features}

@@ -116,6 +116,10 @@ class Model(ABC):
             setattr(self, name, value)
         return self
 
+    def unfitted(self, **changes: Any) -> Self:
+        """Return a new model with these parameters, but for `changes`, and no rows."""
+        return type(self)(**self.get_params(deep=False) | changes)
+
     def __setattr__(self, name: str, value: Any) -> None:
         own = self.__dict__
         if "_state" in own and name in own and not name.startswith("_"):
@@ -207,6 +211,10 @@ class Model(ABC):
         if self.class_weight is None:
             return statistics
         return statistics.reweighted(self._class_factors)
+
+    def weighted_statistics(self) -> tuple[Statistics, Floats]:
+        """Return the statistics that are solved, and the class weights that are in them."""
+        return self._statistics, self._class_factors
 
     @fitted
     def _encoding(self) -> Encoding:
