@@ -20,6 +20,8 @@ _RIDGE, _SMOOTHING, _FURTHEST = 2.0, 100.0, 4
 # 1 / the variance of a blend's parts about their usual values.
 _PULL = 24.0
 
+Penalty = Callable[[float, float], Floats]
+
 
 class Rows(Protocol):
     """A matrix X, known by its products."""
@@ -102,7 +104,7 @@ def tuned_softmax(
     rows: Rows,
     labels: Indices,
     weights: Floats,
-    penalty: Callable[[float, float], Floats],
+    penalty: Penalty,
     folds: Sequence[NDArray[np.bool_]],
 ) -> tuple[Floats, Floats]:
     """Return W at the best `penalty(ridge, smoothing)`, and scores (K, n) from fits without them.

@@ -1,6 +1,6 @@
 """From a sample to a `FlexibleBasis`: what each column becomes, and the pilot model on that.
 
-The pilot is a blend of an additive softmax model and boosted trees, tuned on rows held from both.
+The pilot is a blend of boosted trees and softmax models, tuned on rows held from them all.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ from streamlda.models.flexible.boosting import grow_forest
 from streamlda.models.flexible.free_text import WordModel
 from streamlda.models.flexible.many_levels import score_levels
 from streamlda.models.framework.repeats import are_counts, patterns_of, without_copies, written_out
-from streamlda.solve.softmax import blend, log_loss, softmax, tuned_softmax
+from streamlda.solve.softmax import Penalty, blend, log_loss, softmax, tuned_softmax
 from streamlda.stats.moments import Floats, Indices
 
 # The pass takes memory by the square of the features, and time by the square of the variables.
@@ -30,8 +30,8 @@ MOST_FEATURES, MOST_BINNED, CROSSED_TREES = 1500, 40, 4
 BINS, FEWEST_BINS, MOST_BINS = 32, 6, 640
 # With fewer rows none can be spared for tuning, and the pilot is a ridge on the plain columns.
 FEWEST_ROWS = 64
-# Folds are held out in turn until they have this many rows.
-HELD_ROWS = 1000
+# Folds are held out in turn until they have this many rows. There are five, or else eight.
+HELD_ROWS, _FIVE_FOLD_ROWS = 3000, 2000
 # The columns are ranked on this many rows.
 _MEASURED_ROWS = 2000
 # A contingency table is written out as about this many rows at most.
@@ -40,6 +40,8 @@ WORD_FOLDS, LEVEL_FOLDS = 5, 10
 # Where held rows say little, the trees' part in the blend grows with the rows toward this, and is
 # half of it at this many.
 _TREES_PART, _HALF_PART_ROWS = 0.6, 2500
+# A sample of up to this many rows also gets a model whose bins are smoothed flat.
+_LINEAR_ROWS, _RIGID = 20_000, 1e8
 
 
 def learn_basis(
@@ -108,28 +110,30 @@ def learn_basis(
     with ThreadPoolExecutor(workers) as pool:
         fitting = pool.submit(_additive, basis, dense.copy(), fine, labels, weights, folds)
         forests = list(pool.map(grow, folds))
-        matrix, offsets, additive = fitting.result()
+        matrices, additive = fitting.result()
 
     base = np.log(np.bincount(labels, weights) / weights.sum())
     direct = _word_rules(texts, basis, scored.start, base)
     parts = np.array([0.0, 1.0, *[0.0] * len(texts)])
     if folds:
-        boosted, held = np.zeros_like(additive), np.any(folds, axis=0)
+        boosted, held = np.zeros_like(additive[0]), np.any(folds, axis=0)
         for fold, forest in zip(folds, forests, strict=True):
             leaves = forest.leaves(np.ascontiguousarray(fine[:, fold]))
             boosted[:, fold] = forest.scores(leaves, len(classes)) + base[:, None]
         worded = (rule.T @ dense[: len(rule), held] + shift[:, None] for rule, shift in direct)
-        scores = np.array([boosted[:, held], additive[:, held], *worded])
+        scores = np.array([boosted[:, held], *additive[:, :, held], *worded])
         trees = _TREES_PART * len(rows) / (len(rows) + _HALF_PART_ROWS)
-        usual = np.array([trees, 1 - trees, *(1 / len(texts) for _ in texts)]) / (1 + bool(texts))
-        parts = blend(scores, labels[held], weights[held], base, usual)
+        usual = [trees, *_equal_parts(1 - trees, len(matrices)), *_equal_parts(1, len(texts))]
+        parts = blend(scores, labels[held], weights[held], base, np.divide(usual, sum(usual)))
+    additive_parts, word_parts = np.split(parts[1:], [len(matrices)])
     forest = Forest.of(forests).scaled(parts[0] / max(len(folds), 1))
     crossed = _crossed(forest)
-    matrix = np.pad(parts[1] * matrix, [(0, LEAVES * len(crossed)), (0, 0)])
-    matrix[basis.parts.trees] = np.eye(len(classes))
+    matrix = np.pad(np.tensordot(additive_parts, matrices, 1), [(0, LEAVES * len(crossed)), (0, 0)])
     # The sample has more than their share of the rare classes.
-    offsets = base + parts[1] * (offsets - base) - np.log(sample.rates)
-    for part, (rule, shift) in zip(parts[2:], direct, strict=True):
+    offsets = (1 - additive_parts.sum()) * base + matrix[basis.parts.trees.start]
+    offsets -= np.log(sample.rates)
+    matrix[basis.parts.trees] = np.eye(len(classes))
+    for part, (rule, shift) in zip(word_parts, direct, strict=True):
         matrix[: len(rule)] += part * rule
         offsets += part * (shift - base)
     for category in scored_levels.categories:
@@ -215,6 +219,10 @@ def _dealt(labels: Indices, groups: Floats | None, seed: int, parts: int) -> Ind
     return owners
 
 
+def _equal_parts(total: float, count: int) -> list[float]:
+    return [total / count for _ in range(count)]
+
+
 def _saveable(classes: NDArray) -> NDArray:
     return classes.astype(str) if classes.dtype == object else classes
 
@@ -224,7 +232,7 @@ def _folds(labels: Indices, groups: Floats | None, seed: int) -> list[NDArray[np
     count = len(labels)
     if count < FEWEST_ROWS:
         return []
-    parts = 8 if count > 2 * HELD_ROWS else 5
+    parts = 8 if count > _FIVE_FOLD_ROWS else 5
     owners = _dealt(labels, groups, seed, parts)
     folds: list[NDArray[np.bool_]] = []
     for part in range(parts):
@@ -277,14 +285,20 @@ def _additive(
     labels: Indices,
     weights: Floats,
     folds: list[NDArray[np.bool_]],
-) -> tuple[Floats, Floats, Floats]:
-    """Return the weights and offsets of the additive model, and its scores of the held rows."""
+) -> tuple[Floats, Floats]:
+    """Return the weights (m, d, K) of the additive models, and their scores of the held rows.
+
+    Few rows cannot tell a curve from noise, so there a model of straight lines stands beside it.
+    """
     # The basis has no trees yet, so the first of their features can be the intercept.
     rows: CodedBlock = basis.coded(dense, fine)[0]
-    intercept = basis.parts.trees.start
-    dense[intercept] = 1
-    matrix, scores = tuned_softmax(rows, labels, weights, partial(_penalty, basis), folds)
-    return matrix, matrix[intercept].copy(), scores
+    dense[basis.parts.trees.start] = 1
+    penalties: list[Penalty] = [partial(_penalty, basis)]
+    if len(basis.binned) and len(labels) <= _LINEAR_ROWS:
+        penalties.append(lambda ridge, _: _penalty(basis, ridge, _RIGID))
+    fits = (tuned_softmax(rows, labels, weights, penalty, folds) for penalty in penalties)
+    matrices, scores = map(np.array, zip(*fits, strict=True))
+    return matrices, scores
 
 
 def _penalty(basis: FlexibleBasis, ridge: float, smoothing: float) -> Floats:
