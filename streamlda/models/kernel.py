@@ -19,6 +19,7 @@ from streamlda.models.framework import diagnostics
 from streamlda.models.framework.mapped import BASIS_ADVICE, MappedDiscriminant, require_every_class
 from streamlda.models.framework.state import fitted
 from streamlda.rows.batch import Batch
+from streamlda.solve.components import normalised
 from streamlda.solve.covariance_options import (
     CovarianceOptions,
     bad_option,
@@ -28,9 +29,8 @@ from streamlda.solve.covariance_options import (
     is_number,
 )
 from streamlda.solve.decisions import class_factors
-from streamlda.solve.linear import LinearSolution, solve_linear
+from streamlda.solve.linear import LinearSolution, solve_along, solve_linear
 from streamlda.solve.shrinkage import choose_shrinkage
-from streamlda.solve.subspace import normalised, solve_along
 from streamlda.solve.variances import Variances
 from streamlda.sources.read import as_source, source_of
 from streamlda.sources.scan import Use

@@ -1,4 +1,4 @@
-"""Principal components from the statistics, and the statistics of the components."""
+"""Principal components from the statistics, and the statistics along those or other axes."""
 
 from dataclasses import replace
 from numbers import Integral
@@ -7,6 +7,8 @@ import numpy as np
 import scipy
 
 from streamlda.errors import InputError
+from streamlda.solve.covariance_options import CovarianceOptions
+from streamlda.solve.singular import definite_cholesky
 from streamlda.solve.variances import EPSILON, Variances
 from streamlda.stats.moments import Floats, Moments
 
@@ -61,6 +63,35 @@ def projected(variances: Variances, basis: Floats, per_class: bool) -> Variances
     zeros = np.zeros_like(means)
     narrow = Moments(keeps, moments.rows, moments.weights, means, zeros, squares, products)  # type: ignore[arg-type]
     return Variances.of(narrow, replace(variances.options, n_pca=None, words=()))
+
+
+def variances_along(
+    variances: Variances, basis: Floats, scatter: Floats, options: CovarianceOptions
+) -> Variances:
+    """Return the variances of (rows − centre) @ basis, given their within-class scatter."""
+    rows, weights, means = (
+        variances.moments.rows,
+        variances.moments.weights,
+        variances.centred_means @ basis,
+    )
+    # Only the sum of the classes' squares is known, and only their sum is read.
+    squares = np.outer(weights / weights.sum(), scatter.diagonal().clip(0))
+    return Variances.of(
+        Moments("pooled", rows, weights, means, 0 * means, squares, scatter), options
+    )
+
+
+def normalised(variances: Variances, gram: Floats) -> tuple[Floats, Variances]:
+    """Return W with Wᵀ gram W = I, and the variances along it. `gram` is overwritten.
+
+    For kernel values, this gives the statistics of Nyström's features without mapping any row.
+    """
+    factor = definite_cholesky(gram.T)
+    scatter = scipy.linalg.lapack.dsygst(variances.moments.scatter().T, factor, lower=1)[0].T
+    for j in range(len(scatter)):
+        scatter[j, :j] = scatter[:j, j]
+    basis = scipy.linalg.lapack.dtrtri(factor, lower=1, overwrite_c=1)[0].T
+    return basis, variances_along(variances, basis, scatter, variances.options)
 
 
 def reduced(variances: Variances, per_class: bool = False) -> tuple[Floats | None, Variances]:

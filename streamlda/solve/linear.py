@@ -103,7 +103,13 @@ def solve_linear(
     """Return the linear discriminant of the moments. See `choose_shrinkage` for `fourth_moment`."""
     variances = Variances.of(moments, options)
     basis, narrow = reduced(variances)
-    shrinkage = choose_shrinkage(narrow, fourth_moment, basis)
+    return solve_along(variances, basis, narrow, choose_shrinkage(narrow, fourth_moment, basis))
+
+
+def solve_along(
+    variances: Variances, basis: Floats | None, narrow: Variances, shrinkage: Shrinkage
+) -> LinearSolution:
+    """Return the discriminant of `narrow`, the variances of rows @ basis, as one of the rows."""
     whitening, findings = whiten(narrow, shrinkage.amount)
     if basis is not None:
         whitening, findings = replace(whitening, basis=basis), findings.in_features_of(variances)

@@ -14,11 +14,11 @@ import numpy as np
 from scipy.special import chdtri
 
 from streamlda.errors import InputError
+from streamlda.solve.components import variances_along
 from streamlda.solve.covariance_options import CovarianceOptions
 from streamlda.solve.group_lasso import descend, row_lengths
-from streamlda.solve.linear import LinearSolution
+from streamlda.solve.linear import LinearSolution, solve_along
 from streamlda.solve.shrinkage import Shrinkage
-from streamlda.solve.subspace import solve_along, variances_along
 from streamlda.solve.variances import Variances, add_to_diagonal, reciprocal_root
 from streamlda.stats.moments import Floats, Indices
 

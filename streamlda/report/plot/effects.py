@@ -206,7 +206,7 @@ def _shares(explainer: Explainer, classes: Indices, columns: Indices, block: Blo
 
 def _binnings(data: PlotData, column: str, cells: pa.Array) -> list[Bins]:
     """Return the ways to lay out a column along an axis. Lists and free text have none."""
-    kind, name = data.inputs.layout.kinds.get(column), short(column, 24)
+    kind, name = data.encoding.layout.kinds.get(column), short(column, 24)
     family = Family.NUMBER if kind is None else kind.family
     if family == Family.NUMBER:
         return [Bins.of_numbers(name, _numbers(as_numbers(cells, column, RowOrigin("X"))))]
@@ -216,7 +216,7 @@ def _binnings(data: PlotData, column: str, cells: pa.Array) -> list[Bins]:
         return [Bins.of_numbers(f"{name}: hour", _numbers(pc.hour(cells)))]
     if not (pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)):
         return []
-    zone = zone_of(cells.type) and (data.inputs.features.timezone or cells.type.tz)
+    zone = zone_of(cells.type) and (data.encoding.features.timezone or cells.type.tz)
     times = cells.cast(pa.timestamp("ms", zone and arrow_zone(zone)), safe=False)
     dates = Bins.of_numbers(name, _numbers(times.cast(pa.int64())))
     days = Bins.of_numbers(f"{name}: weekday", _numbers(pc.day_of_week(times)))

@@ -229,7 +229,7 @@ class PlotData:
         return f"LD{index + 1}{share if self.n_directions > 1 else ''}"
 
     @property
-    def inputs(self) -> Encoding:
+    def encoding(self) -> Encoding:
         return self.predictor.encoding
 
     @property
@@ -238,7 +238,7 @@ class PlotData:
 
     @cached_property
     def names(self) -> list[str]:
-        encoding = self.inputs
+        encoding = self.encoding
         names = encoding.layout.names
         return names if encoding.subset is None else [names[j] for j in encoding.subset]
 
@@ -256,7 +256,7 @@ class PlotData:
     @cached_property
     def _trained(self) -> Indices | None:
         """Where the features are among those of the statistics; None if those are of a mapping."""
-        encoding, layout = self.inputs, self.stats.layout
+        encoding, layout = self.encoding, self.stats.layout
         if self.basis is not None:
             return None
         if not layout.named:
@@ -299,9 +299,9 @@ class PlotData:
         if index is None:
             sample, index = self.rows(_MAPPED), np.arange(len(self.names))
             stats, weights = ClassStats(diagonal=True), sample.weighed_as(self.stats.counts)
-            for at, block in self.inputs.blocks(sample.batch, len(index)):
+            for at, block in self.encoding.blocks(sample.batch, len(index)):
                 stats.partial_fit(
-                    block.centred(self.inputs.centre), sample.class_index[at], weights[at]
+                    block.centred(self.encoding.centre), sample.class_index[at], weights[at]
                 )
         scores = anova(stats).fisher_scores
         return np.where((scores > 0) | stats.moments.squares.any(axis=0), scores, np.nan)[index]
@@ -309,7 +309,7 @@ class PlotData:
     @cached_property
     def is_level(self) -> NDArray[np.bool_]:
         """Whether each feature is a category's level or a missing flag."""
-        layout = self.inputs.layout
+        layout = self.encoding.layout
         if not layout.named:
             return np.zeros(len(self.names), bool)
         return np.array([feature.role != "value" for feature in layout.features])

@@ -359,7 +359,7 @@ def _nearest_mean(predictor: LinearPredictor) -> Chooser:
 
 def _whole_model(data: PlotData, index: Indices) -> Chooser:
     def choose(points: Floats) -> Indices:
-        rows = np.tile(data.inputs.centre, (len(points), 1))
+        rows = np.tile(data.encoding.centre, (len(points), 1))
         rows[:, index] = points[:, : len(index)]
         return data.predictor.choose(Block(rows))
 
