@@ -9,7 +9,7 @@ import scipy
 from numpy.typing import NDArray
 from scipy import sparse
 
-from streamlda.analysis.roc import Ranking, Run, Sketch
+from streamlda.analysis.roc import Ranking, Sketch, in_order, weight_from
 from streamlda.engine.passes import Batches, Reducer
 from streamlda.errors import InputError, listing, quoted
 from streamlda.features.encoder import class_targets, weighted_rows
@@ -35,7 +35,7 @@ _WIDEST_GAP = 100.0
 # Fewer do not repay the loading of a compiled loop.
 _MANY_SCORES = 1 << 14
 # Sorting this many rows at once is quicker than joining the sketches of their batches.
-_RANKED_ROWS = 1 << 19
+_RANKED_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,11 @@ class Reliability:
         return float(np.sqrt(shares * variances / n_rows).sum())
 
 
-def calibration_sums(probabilities: Floats, happened: Any, weights: Floats) -> Floats:
+def calibration_sums(probabilities: Floats, happened: Any, weights: Floats | None) -> Floats:
     """Return the weighted probabilities, the weighted outcomes and the weights, by bin."""
     bins = (probabilities * np.nextafter(CALIBRATION_BINS, 0)).astype(np.intp)
-    predicted = np.bincount(bins, weights * probabilities, CALIBRATION_BINS)
+    weighted = probabilities if weights is None else weights * probabilities
+    predicted = np.bincount(bins, weighted, CALIBRATION_BINS)
     bins += bins
     bins += happened
     missed, met = np.bincount(bins, weights, 2 * CALIBRATION_BINS).reshape(-1, 2).T
@@ -178,6 +179,7 @@ class OutcomeCounter(Reducer[Outcomes]):
         loss, confidence = 0.0, np.zeros((3, CALIBRATION_BINS))
         for rows, block in batches.blocks(predictor.encoding, batch, predictor.width):
             scores = predictor.scores(block)
+            given = None if batch.weights is None else weights[rows]
             chosen[rows] = chooser.choose_from(scores)
             if n_classes == 2:
                 np.subtract(scores[:, positive], scores[:, 1 - positive], out=odds[rows])
@@ -185,12 +187,12 @@ class OutcomeCounter(Reducer[Outcomes]):
             else:
                 likeliest = chosen[rows] if predictor.costs is None else scores.argmax(axis=1)
                 losses, highest = log_losses(scores, truth[rows])
-                confidence += calibration_sums(highest, likeliest == truth[rows], weights[rows])
-            loss += float(weights[rows] @ losses)
+                confidence += calibration_sums(highest, likeliest == truth[rows], given)
+            loss += float(losses.sum() if given is None else given @ losses)
         unseen = _unseen_labels(batch, truth, weights)
         if unseen:
             truth = np.where(truth < 0, n_classes, truth)
-        cells = _cross_table(truth, chosen, weights, self._shape)
+        cells = _cross_table(truth, chosen, batch.weights, self._shape)
         if n_classes != 2:
             return _Scored(Outcomes(cells, count, loss, unseen, confidence), [])
         sides = [
@@ -206,16 +208,16 @@ def _share_of_pile(scored: _Scored) -> float:
 
 
 def _with_ranking(total: Outcomes, pile: list[_Scored]) -> Outcomes:
-    runs = []
+    sketches, passed, cuts = [], [], scipy.special.logit(_CUTS)
     for parts in zip(*(scored.sides for scored in pile), strict=True):
         odds, weights = np.concatenate([own for own, _ in parts]), None
         if any(given is not None for _, given in parts):
             weights = np.concatenate([np.ones(len(own)) if w is None else w for own, w in parts])
-        runs.append(Run.of(odds, weights, len(odds)))
-    negatives, positives = total.sketches
-    sketches = negatives + Sketch.of_run(runs[0]), positives + Sketch.of_run(runs[1])
-    passed = np.array([run.weight_from(scipy.special.logit(_CUTS)) for run in runs])
-    return replace(total, sketches=sketches, passed=total.passed + passed)
+        odds, weights = in_order(odds, weights)
+        sketches.append(Sketch.of_sorted(odds, weights))
+        passed.append(weight_from(odds, weights, cuts))
+    joined = total.sketches[0] + sketches[0], total.sketches[1] + sketches[1]
+    return replace(total, sketches=joined, passed=total.passed + np.array(passed))
 
 
 def log_losses(scores: Floats, truth: Indices) -> tuple[Floats, Floats]:
@@ -309,8 +311,12 @@ def _unseen_labels(batch: Batch, truth: Indices, weights: Floats) -> Counter:
     return Counter(dict(zip(batch.y.values[codes].tolist(), totals[codes].tolist(), strict=True)))
 
 
-def _cross_table(down: Indices, across: Indices, weights: Floats, shape: tuple[int, int]) -> Any:
+def _cross_table(
+    down: Indices, across: Indices, weights: Floats | None, shape: tuple[int, int]
+) -> Any:
     size = shape[0] * shape[1]
     if size > len(down):
+        weights = np.ones(len(down)) if weights is None else weights
         return sparse.csr_array((weights, (down, across)), shape)
-    return sparse.csr_array(np.bincount(down * shape[1] + across, weights, size).reshape(shape))
+    cells = np.bincount(down * shape[1] + across, weights, size)
+    return sparse.csr_array(cells.reshape(shape), dtype=float)

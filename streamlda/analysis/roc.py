@@ -32,13 +32,11 @@ class Run:
 
     @classmethod
     def of(cls, scores: Floats, weights: Floats | None, rows: int, error: float = 0.0) -> "Run":
+        """Return the run of sorted scores."""
+        starts = _starts(scores)
         if weights is None:
-            scores = np.sort(scores)
-            starts = _starts(scores)
             return cls(scores[starts], np.diff(starts, append=len(scores)) * 1.0, rows, error)
-        order = np.argsort(scores, kind="stable")
-        scores, weights = scores[order], weights[order]
-        if len(starts := _starts(scores)) == len(scores):
+        if len(starts) == len(scores):
             return cls(scores, weights, rows, error)
         return cls(scores[starts], np.add.reduceat(weights, starts), rows, error)
 
@@ -47,7 +45,7 @@ class Run:
         scores = np.concatenate([run.scores for run in runs])
         weights = np.concatenate([run.weights for run in runs])
         rows, error = sum(run.rows for run in runs), sum(run.error for run in runs)
-        return cls.of(scores, weights, rows, error)
+        return cls.of(*in_order(scores, weights), rows, error)
 
     def thinned(self, quantiles: int) -> "Run":
         """Keep evenly spaced quantiles. They go by rank, so the scale of the scores is nothing."""
@@ -64,10 +62,20 @@ class Run:
     def negated(self) -> "Run":
         return Run(-self.scores[::-1], self.weights[::-1], self.rows, self.error)
 
-    def weight_from(self, scores: Floats) -> Floats:
-        """Return the weight at or above each of a few rising scores."""
-        parts = np.split(self.weights, np.searchsorted(self.scores, scores))[1:]
-        return np.cumsum([part.sum() for part in reversed(parts)])[::-1]
+
+def in_order(scores: Floats, weights: Floats | None) -> tuple[Floats, Floats | None]:
+    if weights is None:
+        return np.sort(scores), None
+    order = np.argsort(scores, kind="stable")
+    return scores[order], weights[order]
+
+
+def weight_from(scores: Floats, weights: Floats | None, cuts: Floats) -> Floats:
+    """Return the weight of the sorted scores at or above each of a few rising cuts."""
+    starts = np.searchsorted(scores, cuts)
+    if weights is None:
+        return len(scores) - starts.astype(float)
+    return np.cumsum([part.sum() for part in np.split(weights, starts)[:0:-1]])[::-1]
 
 
 def _starts(scores: Floats) -> Indices:
@@ -84,11 +92,21 @@ class Sketch:
 
     @classmethod
     def of(cls, scores: Floats, weights: Floats | None, quantiles: int = QUANTILES) -> "Sketch":
-        return cls.of_run(Run.of(scores, weights, len(scores)), quantiles)
+        return cls.of_sorted(*in_order(scores, weights), quantiles)
 
     @classmethod
-    def of_run(cls, run: Run, quantiles: int = QUANTILES) -> "Sketch":
-        return cls((run.thinned(quantiles),) if run.rows else (), quantiles)
+    def of_sorted(
+        cls, scores: Floats, weights: Floats | None, quantiles: int = QUANTILES
+    ) -> "Sketch":
+        rows, error = len(scores), 0.0
+        if weights is None and np.count_nonzero(scores[1:] != scores[:-1]) >= quantiles:
+            # As `thinned`, but with equal weights each quantile's place is known.
+            step = rows / (quantiles - 2)
+            places = (np.arange(0.5, quantiles - 2) * step).astype(np.intp)
+            scores, error = scores[np.r_[0, places, rows - 1]], step / 2
+            weights = np.pad(np.full(len(places), step), 1)
+        run = Run.of(scores, weights, rows, error).thinned(quantiles)
+        return cls((run,) if rows else (), quantiles)
 
     def __add__(self, other: "Sketch") -> "Sketch":
         runs, quantiles = list(self.runs), min(self.quantiles, other.quantiles)

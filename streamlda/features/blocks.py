@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from streamlda.stats.design import Design
+from streamlda.stats.kernel.column_views import Columns
 from streamlda.stats.labels import Coded
 from streamlda.stats.layout import Layout
 from streamlda.stats.moments import Floats, Indices
 
-_FEW_COLUMNS = 32
+FEW_COLUMNS = 32
 
 
 def subtract_row(block: Floats, row: Floats) -> None:
@@ -44,7 +45,7 @@ class Unseen(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """A few rows whose features are the columns of a dense array or a CSR matrix."""
+    """A few rows whose features are those of a dense array, a CSR matrix or `Columns`."""
 
     numbers: Any
 
@@ -65,6 +66,11 @@ class Block:
         """Return X − centre as a new dense array."""
         if sparse.issparse(self.numbers):
             return self.numbers.toarray() - centre
+        if isinstance(self.numbers, Columns):
+            block = np.empty(self.numbers.shape, order="F")
+            for column, mean, out in zip(self.numbers.filled(), centre, block.T, strict=True):
+                np.subtract(column, mean, out=out, dtype=float)
+            return block
         has_long_runs = self.numbers.shape[1] >= 64 or len(self) < 512 or self._is_by_column
         if self.numbers.dtype == np.float64 and has_long_runs:
             return self.numbers - centre
@@ -76,10 +82,13 @@ class Block:
         """Return (X − centre) @ matrix."""
         if sparse.issparse(self.numbers):
             return self.numbers @ matrix - centre @ matrix
+        if isinstance(self.numbers, Columns) and self._is_few(matrix):
+            from streamlda.solve.prediction_loops import projected
+
+            return projected(self.numbers, centre, matrix)
         rows = self.centred(centre)
-        return (
-            (matrix.T @ rows.T).T if self._is_by_column and self._is_few(matrix) else rows @ matrix
-        )
+        is_by_column = rows.strides[0] < rows.strides[1]
+        return (matrix.T @ rows.T).T if is_by_column and self._is_few(matrix) else rows @ matrix
 
     @property
     def _is_by_column(self) -> bool:
@@ -88,7 +97,7 @@ class Block:
     @staticmethod
     def _is_few(matrix: Floats) -> bool:
         """Whether a product with this matrix is best made one long column at a time."""
-        return matrix.ndim == 2 and matrix.shape[1] <= _FEW_COLUMNS
+        return matrix.ndim == 2 and matrix.shape[1] <= FEW_COLUMNS
 
     def back_project(self, centre: Floats, values: Floats) -> Floats:
         """Return (X − centre)ᵀ @ values."""
@@ -159,9 +168,15 @@ class MixedBlock(Block):
             result -= centre[self.sparse_at] @ table
             # A level that is no feature has a negative position, which finds one of these zeros.
             padded = np.pad(table.T, [(0, 0), (0, -self.levels.min(initial=0))])
-            for levels in self.levels.astype(np.intp):
-                for sums, values in zip(result.T, padded, strict=True):
-                    sums += values.take(levels)
+            if isinstance(self.numbers, Columns):
+                from streamlda.features.lookup_loops import add_level_values
+
+                starts = np.zeros(len(self.levels), np.int64)
+                add_level_values(self.levels, starts, padded, result.T)
+            else:
+                for levels in self.levels.astype(np.intp):
+                    for sums, values in zip(result.T, padded, strict=True):
+                        sums += values.take(levels)
             np.add.at(result, self.flags[0], table[self.flags[1]])
         for _, rows, features, _ in self.unseen:
             result[rows] += self.average[features] @ matrix[features]

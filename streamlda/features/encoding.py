@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from streamlda.errors import InputError
-from streamlda.features.blocks import Block, MixedBlock, Unseen
+from streamlda.features.blocks import FEW_COLUMNS, Block, MixedBlock, Unseen
 from streamlda.features.encoder import as_record_batch, missing_error
 from streamlda.features.kinds import columns_of, kind_of, texts_of
 from streamlda.features.numbers import (
@@ -30,12 +30,15 @@ from streamlda.rows.arrow_columns import holds_text
 from streamlda.rows.batch import Batch
 from streamlda.rows.names import positions_by_name, require_names
 from streamlda.rows.origin import RowOrigin
+from streamlda.stats.kernel.column_views import Columns, translate
 from streamlda.stats.layout import TEXT, Feature, Kind, Layout
 from streamlda.stats.moments import Floats, Indices
 from streamlda.stats.spelling import loosely
 
 # Smaller blocks would stay in a faster cache, but threads would then wait for Python's lock.
 BLOCK_VALUES = 1 << 19
+# A table this long is one block of columns where they lie. It repays the loading of compiled loops.
+_IN_PLACE_ROWS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -158,13 +161,24 @@ class Encoding:
         columns = NumberColumns(rows.schema, slots.numeric, slots.features)
         levels = slots.level_columns(rows, batch)
         texts = slots.bags(rows, batch)
+        is_long = len(batch) >= _IN_PLACE_ROWS and 0 < width <= FEW_COLUMNS and not texts
+        if is_long and slots.takes_every_number and (found := columns.in_place(rows, batch.origin)):
+            numbers, holes = found
+            if not (holes and self.features.missing == "error"):
+                yield slice(0, len(batch)), slots.block(slots.filled(numbers, holes), holes, levels)
+                return
         stored = len(slots.number_names) + len(levels) + sum(bags.most_words for bags in texts)
         for part in _slices(len(batch), max(width, stored), len(self.centre)):
             origin = batch.origin.after(part.start)
             numbers = columns.stack(rows[part], origin)[0][:, slots.stacked_at]
+            holes = {}
             missing = None if surely_usable(numbers) else self._missing(numbers, origin)
+            if missing is not None:
+                numbers = np.where(missing, slots.fills, numbers)
+                flagged = np.flatnonzero(missing.any(axis=0) & (slots.flag_slots >= 0))
+                holes = {j: np.flatnonzero(missing[:, j]) for j in flagged.tolist()}
             words = [bags.rows(part) for bags in texts]
-            yield part, slots.block(numbers, missing, levels[:, part], words)
+            yield part, slots.block(numbers[:, slots.used], holes, levels[:, part], words)
 
     def _missing(self, numbers: NDArray, origin: RowOrigin) -> NDArray[np.bool_] | None:
         """Return which numbers are missing, if any is, and refuse what cannot be used."""
@@ -238,6 +252,7 @@ class _Slots:
         )
         self.used = slice(None) if (values >= 0).all() else values >= 0
         self.dense_at = values[self.used]
+        self.takes_every_number = whole and len(self.dense_at) == len(values)
         self.sparse_at = np.setdiff1d(np.arange(layout.n_features), self.dense_at)
         # Index −1, a feature that was not selected, finds the IGNORED at the end.
         slot = np.full(layout.n_features + 1, self.IGNORED, np.int32)
@@ -290,7 +305,7 @@ class _Slots:
                         loose.get(loosely(level), slot) if level and slot == self.UNSEEN else slot
                         for level, slot in zip(levels, lookup, strict=True)
                     ]
-                np.array(lookup, np.int32).take(codes, out=next(filling), mode="clip")
+                translate(codes, np.array(lookup, np.int32), next(filling), _IN_PLACE_ROWS)
         return result
 
     @cached_property
@@ -308,26 +323,29 @@ class _Slots:
             for column, (words, _) in zip(self.texts, self._vocabularies, strict=True)
         ]
 
+    def filled(self, numbers: Columns, holes: dict[int, Indices]) -> Columns:
+        arrays = [a.astype(float) if j in holes else a for j, a in enumerate(numbers.arrays)]
+        for j, rows in holes.items():
+            arrays[j][rows] = self.fills[j]
+        return Columns(arrays)
+
     def block(
-        self, numbers: NDArray, missing: NDArray | None, levels: Indices, texts: Sequence[Any]
+        self, numbers: Any, holes: dict[int, Indices], levels: Indices, texts: Sequence[Any] = ()
     ) -> Block:
-        """Return the block of these numbers, slots of levels, and matrices of rows by words."""
-        if missing is not None:
-            numbers = np.where(missing, self.fills, numbers)
+        """Return the block of filled numbers, slots of levels, and matrices of rows by words."""
         if self.is_plain:
-            return Block(numbers[:, self.used])
-        rows = columns = np.zeros(0, np.intp)
-        if missing is not None:
-            columns, rows = np.nonzero(missing.T & (self.flag_slots >= 0)[:, None])
+            return Block(numbers)
+        flagged = [j for j in holes if self.flag_slots[j] >= 0]
+        rows = np.concatenate([np.zeros(0, np.intp), *(holes[j] for j in flagged)])
+        flags = rows, self.flag_slots[flagged].repeat([len(holes[j]) for j in flagged])
         words = [(own, at) for own, (_, at) in zip(texts, self._vocabularies, strict=True)]
         unseen = [
             Unseen(column, np.flatnonzero(row <= self.UNSEEN), at, int((row == self.UNSEEN).sum()))
             for row, (column, at) in zip(levels, self.level_features, strict=True)
             if row.min() <= self.UNSEEN
         ]
-        flags = rows, self.flag_slots[columns]
         return MixedBlock(
-            numbers[:, self.used],
+            numbers,
             self.dense_at,
             self.sparse_at,
             levels,

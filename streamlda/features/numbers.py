@@ -67,11 +67,8 @@ class NumberColumns:
 
         If `trusting`, long columns are taken to be finite wherever they are not null.
         """
-        if len(rows) >= LONG and self.names and not (self._lists or self._is_transformed):
-            columns = [_values_and_holes(column) for column in self._typed(rows, origin).columns]
-            if trusting or all(surely_usable(values) for values, _ in columns):
-                holes = {j: gaps for j, (_, gaps) in enumerate(columns) if gaps is not None}
-                return Columns([values for values, _ in columns]), holes, {}
+        if len(rows) >= LONG and (found := self.in_place(rows, origin, trusting)):
+            return *found, {}
         matrix, widths = self.stack(rows, origin)
         if surely_usable(matrix):
             return matrix, {}, widths
@@ -82,6 +79,18 @@ class NumberColumns:
             j: np.flatnonzero(missing[:, j]) for j in np.flatnonzero(missing.any(axis=0)).tolist()
         }
         return matrix, holes, widths
+
+    def in_place(
+        self, rows: pa.RecordBatch, origin: RowOrigin, trusting: bool = False
+    ) -> tuple[Columns, dict[int, Indices]] | None:
+        """Return the columns as they lie, and their null rows, unless they need a closer look."""
+        if not self.names or self._lists or self._is_transformed:
+            return None
+        columns = [_values_and_holes(column) for column in self._typed(rows, origin).columns]
+        if not (trusting or all(surely_usable(values) for values, _ in columns)):
+            return None
+        holes = {j: gaps for j, (_, gaps) in enumerate(columns) if gaps is not None}
+        return Columns([values for values, _ in columns]), holes
 
     def _typed(self, rows: pa.RecordBatch, origin: RowOrigin) -> pa.RecordBatch:
         rows = rows if self._is_whole_table else rows.select(self.names)

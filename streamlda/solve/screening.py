@@ -44,14 +44,16 @@ def leaders(scores: NDArray, slack: NDArray | float) -> Screened:
 
 
 def first_largest(scores: NDArray) -> NDArray:
-    """Return `scores.argmax(axis=1)`, through `leaders` where there are a few long columns."""
+    """Return `scores.argmax(axis=1)`, a column at a time where there are a few long ones."""
     if scores.shape[1] == 2:
         return (scores[:, 1] > scores[:, 0]).astype(np.intp)
     if not (scores.flags.f_contiguous and len(scores) >= 4096 and scores.shape[1] <= 16):
         return scores.argmax(axis=1)
-    chosen, tied = leaders(scores.T, 0)
-    chosen[tied] = scores[tied].argmax(axis=1)
-    return chosen
+    best, chosen = scores[:, 0].copy(), np.zeros(len(scores), np.uint8)
+    for k, column in enumerate(scores.T[1:], 1):
+        np.maximum(chosen, (column > best) * np.uint8(k), out=chosen)
+        np.maximum(best, column, out=best)
+    return chosen.astype(np.intp)
 
 
 class LinearScreen:

@@ -69,9 +69,9 @@ class Whitening:
         return rows - (along if mixing is None else along @ mixing) @ self.directions
 
     def _solved(self, rows: Floats, trans: str) -> Floats:
-        return scipy.linalg.solve_triangular(
-            self.factor, rows.T, lower=True, trans=trans, check_finite=False
-        ).T
+        # LAPACK's solver wakes OpenBLAS's threads for any size, and they then spin for 0.1 s.
+        solved = scipy.linalg.blas.dtrsm(1, self.factor, rows.T, lower=True, trans_a=trans == "T")
+        return solved.T.reshape(rows.shape)
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ class _Sorting(Reducer[_Shares]):
         return replace(self, empty=empty, result_bytes=size)
 
     def plan(self, source: Source, execution: Execution) -> Plan:
-        return execution.plan(self.result_bytes, hashes=True, receipts=True)
+        return execution.plan(self.result_bytes, views=True, hashes=True, receipts=True)
 
     def reduce(self, batches: Batches) -> _Shares:
         counted = (batches.logged(weighted_rows(batch)) for batch in batches)

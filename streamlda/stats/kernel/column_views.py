@@ -43,6 +43,10 @@ class Columns:
     def _stacked(self) -> NDArray:
         return np.stack(self.filled()).T
 
+    @property
+    def T(self) -> NDArray:
+        return self._stacked.T
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         return np.array(self._stacked, dtype, copy=copy)
 
@@ -50,7 +54,7 @@ class Columns:
         return self._stacked[index]
 
 
-def readable(X: NDArray | Columns) -> NDArray | Columns:
+def readable(X: Any) -> Any:
     """Return X with any column of a type that the loops cannot read as floats."""
     if isinstance(X, Columns):
         return Columns(list(map(_readable, X.arrays)), X.holes)
@@ -94,13 +98,19 @@ def recoded(codes: Indices, used: NDArray[np.bool_], new: Any) -> NDArray[np.uin
     """Replace the codes that are `used`, from the lowest up, by those in `new`."""
     table = np.zeros(len(used), np.uint32)
     table[used] = new
-    if len(codes) < _FEW_CODES:
-        return table.take(codes)
+    out = np.empty(len(codes), np.uint32)
+    translate(codes, table, out)
+    return out
+
+
+def translate(codes: Indices, table: NDArray, out: NDArray, few: int = _FEW_CODES) -> None:
+    """Write each code's 32-bit entry in the table. Under `few` codes, Numba is not loaded."""
+    if len(codes) < few:
+        table.take(codes, out=out, mode="clip")
+        return
     from streamlda.stats.kernel.scans import look_up
 
-    out = np.empty(len(codes), np.uint32)
-    look_up(_signed(codes), table, out)
-    return out
+    look_up(_signed(codes), table.view(np.uint32), out.view(np.uint32))
 
 
 def _signed(codes: Indices) -> Indices:

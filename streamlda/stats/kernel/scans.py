@@ -24,8 +24,9 @@ def mark_used(codes: NDArray, used: NDArray) -> None:
 
 @compiled
 def look_up(codes: NDArray, table: NDArray, out: NDArray) -> None:
+    last = np.uint64(len(table) - 1)
     for r in range(len(codes)):
-        out[r] = table[np.uint64(codes[r])]
+        out[r] = table[min(np.uint64(codes[r]), last)]
 
 
 @compiled
