@@ -74,12 +74,13 @@ class Reducer(ABC, Generic[T]):
     ----------
     use : decides the columns that are read, and their types.
     result_bytes : the size of one result, if that is large.
-    hashes : `reduce` calls `Batch.hashes`.
+    hashes, views : as in `Plan`.
     """
 
     use: Use = field(default_factory=Use)
     result_bytes: int = 0
     hashes: bool = False
+    views: bool = False
 
     @abstractmethod
     def reduce(self, batches: Batches) -> T:
@@ -94,7 +95,7 @@ class Reducer(ABC, Generic[T]):
         return self
 
     def plan(self, source: Source, execution: Execution) -> Plan:
-        return execution.plan(self.result_bytes, hashes=self.hashes)
+        return execution.plan(self.result_bytes, hashes=self.hashes, views=self.views)
 
 
 @dataclass(frozen=True)

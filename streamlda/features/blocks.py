@@ -82,7 +82,7 @@ class Block:
         """Return (X − centre) @ matrix."""
         if sparse.issparse(self.numbers):
             return self.numbers @ matrix - centre @ matrix
-        if isinstance(self.numbers, Columns) and self._is_few(matrix):
+        if isinstance(self.numbers, Columns) and matrix.ndim == 2:
             from streamlda.solve.prediction_loops import projected
 
             return projected(self.numbers, centre, matrix)
@@ -162,7 +162,7 @@ class MixedBlock(Block):
     def project(self, centre: Floats, matrix: Floats) -> Floats:
         result = Block(self.numbers).project(centre[self.dense_at], matrix[self.dense_at])
         table = matrix[self.sparse_at]
-        if self.words or not self._is_few(matrix):
+        if self.words or not (self._is_few(matrix) or isinstance(self.numbers, Columns)):
             result += Block(self.sparse_part).project(centre[self.sparse_at], table)
         else:
             result -= centre[self.sparse_at] @ table

@@ -16,6 +16,7 @@ from streamlda.features.blocks import FEW_COLUMNS, Block, MixedBlock, Unseen
 from streamlda.features.encoder import as_record_batch, missing_error
 from streamlda.features.kinds import columns_of, kind_of, texts_of
 from streamlda.features.numbers import (
+    LONG,
     NumberColumns,
     array_as_table,
     check_numbers,
@@ -37,8 +38,6 @@ from streamlda.stats.spelling import loosely
 
 # Smaller blocks would stay in a faster cache, but threads would then wait for Python's lock.
 BLOCK_VALUES = 1 << 19
-# A table this long is one block of columns where they lie. It repays the loading of compiled loops.
-_IN_PLACE_ROWS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ class Encoding:
         columns = NumberColumns(rows.schema, slots.numeric, slots.features)
         levels = slots.level_columns(rows, batch)
         texts = slots.bags(rows, batch)
-        is_long = len(batch) >= _IN_PLACE_ROWS and 0 < width <= FEW_COLUMNS and not texts
+        is_long = len(batch) >= _long_rows(batch) and 0 < width <= FEW_COLUMNS and not texts
         if is_long and slots.takes_every_number and (found := columns.in_place(rows, batch.origin)):
             numbers, holes = found
             if not (holes and self.features.missing == "error"):
@@ -214,6 +213,11 @@ class SubsetEncoding(Encoding):
                 position = {name: j for j, name in enumerate(columns)}
                 batch = replace(batch, X=X[:, [position[name] for name in self.layout.kinds]])
         return super().blocks(batch, width)
+
+
+def _long_rows(batch: Batch) -> int:
+    """Return the length of a table that repays compiled loops, which its labels have loaded."""
+    return 1 << 16 if batch.y is None else LONG
 
 
 def _slices(count: int, width: int, n_features: int) -> Iterator[slice]:
@@ -305,7 +309,7 @@ class _Slots:
                         loose.get(loosely(level), slot) if level and slot == self.UNSEEN else slot
                         for level, slot in zip(levels, lookup, strict=True)
                     ]
-                translate(codes, np.array(lookup, np.int32), next(filling), _IN_PLACE_ROWS)
+                translate(codes, np.array(lookup, np.int32), next(filling), _long_rows(batch))
         return result
 
     @cached_property

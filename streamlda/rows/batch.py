@@ -137,6 +137,19 @@ class Batch:
             labels=tuple(label.take(index) for label in self.labels),
         )
 
+    def between(self, start: int, stop: int) -> "Batch":
+        """Return a view of some rows' features, labels and weights."""
+        rows = slice(start, stop)
+        return Batch(
+            self.X[rows],
+            None if self.y is None else self.y.take(rows),
+            None if self.weights is None else self.weights[rows],
+            self.origin.after(start),
+            salt=self.salt,
+            na_values=self.na_values,
+            columns=self.columns,
+        )
+
     def where(self, keep: np.ndarray, reason: Skip) -> "Batch":
         return self if keep.all() else self.take(np.flatnonzero(keep), reason)
 

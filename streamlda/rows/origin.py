@@ -26,7 +26,8 @@ class RowOrigin:
     base: int = 0
 
     def positions(self, count: int) -> Indices:
-        return self.rows if isinstance(self.rows, np.ndarray) else np.arange(count) + self.rows
+        rows = self.rows
+        return rows[:count] if isinstance(rows, np.ndarray) else np.arange(rows, rows + count)
 
     def take(self, index: Indices) -> "RowOrigin":
         rows = self.rows[index] if isinstance(self.rows, np.ndarray) else index + self.rows

@@ -5,6 +5,7 @@ whose leader is ahead by more than such errors has the leader that float64 would
 are marked as doubtful, to be scored again in full.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -54,6 +55,24 @@ def first_largest(scores: NDArray) -> NDArray:
         np.maximum(chosen, (column > best) * np.uint8(k), out=chosen)
         np.maximum(best, column, out=best)
     return chosen.astype(np.intp)
+
+
+def are_first(scores: NDArray, truth: Indices) -> NDArray[np.bool_]:
+    """Return `scores.argmax(axis=1) == truth` for (m, K, n) scores. Sorted classes are quickest."""
+    right = np.zeros(scores[:, 0].shape, bool)
+    for k, rows in _class_runs(truth):
+        own = scores[:, k, None, rows]
+        right[:, rows] = (scores[:, :k, rows] < own).all(axis=1)
+        right[:, rows] &= (scores[:, k + 1 :, rows] <= own).all(axis=1)
+    return right
+
+
+def _class_runs(truth: Indices) -> Iterator[tuple[int, slice]]:
+    """Yield each run of rows of one known class."""
+    edges = np.flatnonzero(truth[1:] != truth[:-1]) + 1
+    for start, stop in pairwise([0, *edges.tolist(), len(truth)]):
+        if truth[start] >= 0:
+            yield int(truth[start]), slice(start, stop)
 
 
 class LinearScreen:
@@ -120,12 +139,9 @@ class StackedScreen:
             rows[:, -1] = 1
             scores = (self._matrix @ rows.T).reshape(self._n_rules, -1, len(rows))
             margins = np.full((len(scores), len(rows)), -np.inf, np.float32)
-            edges = np.flatnonzero(truth[1:] != truth[:-1]) + 1
-            for start, stop in pairwise([0, *edges.tolist(), len(rows)]):
-                if truth[start] >= 0:
-                    own = scores[:, truth[start], start:stop]
-                    margins[:, start:stop] = own
-                    own.fill(-np.inf)
+            for k, run in _class_runs(truth):
+                margins[:, run] = scores[:, k, run]
+                scores[:, k, run] = -np.inf
             margins -= scores.max(axis=1)
             right, slack = margins > 0, np.abs(rows, out=rows) @ self._bounds
             return right, np.flatnonzero(~(np.abs(margins, out=margins).min(axis=0) > slack))

@@ -136,7 +136,7 @@ class Coded:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def take(self, index: Indices) -> "Coded":
+    def take(self, index: Indices | slice) -> "Coded":
         part = Coded.from_dictionary(self.codes[index], self.values)
         return Coded(part.codes, part.values, self.decimals)
 

@@ -24,7 +24,7 @@ from streamlda.errors import InputError
 from streamlda.features.encoder import Encoder, weighted_rows
 from streamlda.features.options import Features
 from streamlda.models.framework.diagnostics import check_classes
-from streamlda.rows.batch import Batch, ReadLog
+from streamlda.rows.batch import Batch
 from streamlda.sources.partitions import Plan
 from streamlda.sources.read import as_source
 from streamlda.sources.scan import Use
@@ -121,15 +121,20 @@ class Folds:
         return folds
 
 
-def members(codes: Indices, within: Indices | None = None) -> Iterator[tuple[int, Indices]]:
+def sorted_into(
+    batch: Batch, codes: Indices, within: Indices | None = None, longest: int | None = None
+) -> Iterator[tuple[int, Batch]]:
     """Yield each code that occurs with its rows, which are in the order of `within` if given."""
     counts = np.bincount(codes)
     keys = codes if within is None else codes * (int(within.max()) + 1) + within
     # NumPy sorts small integers by radix.
     order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")
-    ends = np.cumsum(counts)
+    # Taken all at once, each column is fetched from memory only once.
+    ordered = replace(batch, extra=None, groups=None).take(order)
+    ends, step = np.cumsum(counts).tolist(), longest or len(batch)
     for code in np.flatnonzero(counts).tolist():
-        yield code, order[ends[code] - counts[code] : ends[code]]
+        for start in range(ends[code] - counts[code], ends[code], step):
+            yield code, ordered.between(start, min(start + step, ends[code]))
 
 
 @dataclass(frozen=True)
@@ -198,11 +203,10 @@ class _Sorting(Reducer[_Shares]):
             names, codes = np.unique(keys, return_inverse=True)
         else:
             shares, names, codes = self._by_remainder(shares), None, _remainders(keys, self.count)
-        bare = replace(batch, extra=None, groups=None, log=ReadLog())
         parts = dict(shares.parts)
-        for code, rows in members(codes):
+        for code, rows in sorted_into(batch, codes):
             key = code if names is None else int(names[code])
-            parts[key] = parts.get(key, self.empty).add(bare.take(rows), self.execution)
+            parts[key] = parts.get(key, self.empty).add(rows, self.execution)
         return _Shares(self._checked(parts), shares.are_few)
 
     def _stay_few(self, shares: _Shares, keys: Iterable[int]) -> bool:

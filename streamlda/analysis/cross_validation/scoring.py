@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from streamlda.analysis.cross_validation.folds import Folds, members
+from streamlda.analysis.cross_validation.folds import Folds, sorted_into
 from streamlda.analysis.outcomes import binary_log_losses, log_losses
 from streamlda.analysis.roc import Ranking, Sketch
 from streamlda.engine.execution import Execution
@@ -19,14 +19,14 @@ from streamlda.features.encoder import class_targets, counted_rows, weighted_row
 from streamlda.features.encoding import Encoding
 from streamlda.features.options import Features
 from streamlda.models.answers.predictors import LinearPredictor, Predictor
-from streamlda.rows.batch import Batch, ReadLog
-from streamlda.solve.screening import StackedScreen
+from streamlda.rows.batch import Batch
+from streamlda.solve.screening import StackedScreen, are_first
 from streamlda.sources.scan import Use
 from streamlda.sources.source import Source
 from streamlda.stats.moments import Floats, Indices
 
 # The most scores held at once.
-_MOST_SCORES = 1 << 20
+_MOST_SCORES = 5 << 18
 # Every setting has its own sketches, so they are smaller than those of an evaluation.
 _QUANTILES = 1 << 14
 _SKETCH_BYTES = 3 * 16 * _QUANTILES
@@ -157,6 +157,8 @@ class StackedScorer:
         scores = block.project(self.centre, self.weights)
         scores += self.offsets
         count = len(self.settings)
+        if scores.flags.f_contiguous and not in_full:
+            return Scores(are_first(scores.T.reshape(count, -1, len(block)), truth), _lost(truth))
         scores = scores.reshape(len(block) * count, -1)
         right = truth == scores.argmax(axis=1).reshape(-1, count).T
         if not in_full:
@@ -251,7 +253,7 @@ class Scoring:
         size = 8 * (self.n_settings + 1) * (len(self.classes) + len(self.scorers))
         size += self.n_settings * self._n_sketches * _SKETCH_BYTES
         use = Use(self.features, kinds or None)
-        reducer = Sum(self.reduce, use=use, result_bytes=size, hashes=True)
+        reducer = Sum(self.reduce, use=use, result_bytes=size, hashes=True, views=True)
         return run(source, reducer, execution).result
 
     @property
@@ -270,10 +272,8 @@ class Scoring:
                 continue
             assert batch.y is not None
             folds = self.folds.of_batch(batch) if self.folds else np.zeros(len(batch), np.intp)
-            bare = replace(batch, extra=None, groups=None, log=ReadLog())
-            for fold, rows in members(folds, batch.y.codes):
-                for start in range(0, len(rows), step):
-                    self._score(bare.take(rows[start : start + step]), fold, hits, batches)
+            for fold, rows in sorted_into(batch, folds, batch.y.codes, step):
+                self._score(rows, fold, hits, batches)
         return hits
 
     def _score(self, batch: Batch, fold: int, hits: Hits, batches: Batches) -> None:
