@@ -30,8 +30,9 @@ class RowOrigin:
         return rows[:count] if isinstance(rows, np.ndarray) else np.arange(rows, rows + count)
 
     def take(self, index: Indices) -> "RowOrigin":
-        rows = self.rows[index] if isinstance(self.rows, np.ndarray) else index + self.rows
-        return replace(self, rows=rows)
+        if isinstance(self.rows, np.ndarray):
+            return replace(self, rows=self.rows[index])
+        return replace(self, rows=np.add(index, self.rows, dtype=np.int64))
 
     def after(self, count: int) -> "RowOrigin":
         """Return the origin of the rows that follow the first `count`."""

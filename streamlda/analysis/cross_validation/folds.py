@@ -30,6 +30,7 @@ from streamlda.sources.read import as_source
 from streamlda.sources.scan import Use
 from streamlda.sources.source import Source
 from streamlda.sources.splits import Split
+from streamlda.stats.kernel.column_views import stable_order
 from streamlda.stats.moments import Indices, Keeps
 
 # A hash would fill the folds badly with no more groups, or rows, than this for each fold, and with
@@ -127,10 +128,8 @@ def sorted_into(
     """Yield each code that occurs with its rows, which are in the order of `within` if given."""
     counts = np.bincount(codes)
     keys = codes if within is None else codes * (int(within.max()) + 1) + within
-    # NumPy sorts small integers by radix.
-    order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")
     # Taken all at once, each column is fetched from memory only once.
-    ordered = replace(batch, extra=None, groups=None).take(order)
+    ordered = replace(batch, extra=None, groups=None).take(stable_order(keys))
     ends, step = np.cumsum(counts).tolist(), longest or len(batch)
     for code in np.flatnonzero(counts).tolist():
         for start in range(ends[code] - counts[code], ends[code], step):

@@ -113,6 +113,18 @@ def translate(codes: Indices, table: NDArray, out: NDArray, few: int = _FEW_CODE
     look_up(_signed(codes), table.view(np.uint32), out.view(np.uint32))
 
 
+def stable_order(codes: Indices) -> Indices:
+    """Return the positions of the codes from the lowest up, several times as fast as `argsort`."""
+    size = int(codes.max(initial=0)) + 1
+    if len(codes) < max(size, _FEW_CODES):
+        return np.argsort(codes, kind="stable")
+    from streamlda.stats.kernel.loops import counting_sort
+
+    order = np.empty(len(codes), np.int32)
+    counting_sort(plain(codes, np.uint32), np.empty(size + 1, np.uint64), order)
+    return order
+
+
 def _signed(codes: Indices) -> Indices:
     """Return read-only int32 or int64, as each other kind of array would be compiled for."""
     if codes.dtype == np.uint32:

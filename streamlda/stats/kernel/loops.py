@@ -88,6 +88,12 @@ def add_rows(
                 low = high
 
 
+@compiled
+def counting_sort(codes: NDArray, edges: NDArray, order: NDArray) -> None:
+    """Write a stable order of the codes. `edges` has room for each code and one more."""
+    _order_by_class(codes, 0, len(codes), edges, order)
+
+
 @inner
 def _order_by_class(codes: NDArray, first: int, count: int, edges: NDArray, order: NDArray) -> None:
     """Write the indices of `count` rows from `first` in a stable order of their codes."""
