@@ -160,17 +160,15 @@ class Encoding:
         columns = NumberColumns(rows.schema, slots.numeric, slots.features)
         levels = slots.level_columns(rows, batch)
         texts = slots.bags(rows, batch)
-        is_long = len(batch) >= _long_rows(batch) and 0 < width <= FEW_COLUMNS and not texts
-        if is_long and slots.takes_every_number and (found := columns.in_place(rows, batch.origin)):
-            numbers, holes = found
-            if not (holes and self.features.missing == "error"):
-                yield slice(0, len(batch)), slots.block(slots.filled(numbers, holes), holes, levels)
-                return
+        is_long = len(batch) >= _long_rows(batch) and 0 < width <= FEW_COLUMNS
+        if is_long and slots.may_lie_in_place and (lying := columns.in_place(rows, batch.origin)):
+            yield slice(0, len(batch)), slots.block_in_place(*lying, levels, batch.origin)
+            return
         stored = len(slots.number_names) + len(levels) + sum(bags.most_words for bags in texts)
         for part in _slices(len(batch), max(width, stored), len(self.centre)):
             origin = batch.origin.after(part.start)
             numbers = columns.stack(rows[part], origin)[0][:, slots.stacked_at]
-            holes = {}
+            holes: dict[int, Indices] = {}
             missing = None if surely_usable(numbers) else self._missing(numbers, origin)
             if missing is not None:
                 numbers = np.where(missing, slots.fills, numbers)
@@ -256,7 +254,6 @@ class _Slots:
         )
         self.used = slice(None) if (values >= 0).all() else values >= 0
         self.dense_at = values[self.used]
-        self.takes_every_number = whole and len(self.dense_at) == len(values)
         self.sparse_at = np.setdiff1d(np.arange(layout.n_features), self.dense_at)
         # Index −1, a feature that was not selected, finds the IGNORED at the end.
         slot = np.full(layout.n_features + 1, self.IGNORED, np.int32)
@@ -281,6 +278,7 @@ class _Slots:
         ]
         is_dense = np.array_equal(self.dense_at, np.arange(layout.n_features))
         self.is_plain = is_dense and not self.texts
+        self.may_lie_in_place = whole and len(self.dense_at) == len(values) and not self.texts
 
     @cached_property
     def _loose_slots(self) -> dict[str, dict[str, int]]:
@@ -327,11 +325,17 @@ class _Slots:
             for column, (words, _) in zip(self.texts, self._vocabularies, strict=True)
         ]
 
-    def filled(self, numbers: Columns, holes: dict[int, Indices]) -> Columns:
+    def block_in_place(
+        self, numbers: Columns, holes: dict[int, Indices], levels: Indices, origin: RowOrigin
+    ) -> Block:
+        """Return the block of what `NumberColumns.in_place` gave. Only gaps make a copy."""
+        if holes and self.features.missing == "error":
+            row, column = min((int(rows[0]), j) for j, rows in holes.items())
+            raise missing_error(origin, row, self.number_names[column])
         arrays = [a.astype(float) if j in holes else a for j, a in enumerate(numbers.arrays)]
         for j, rows in holes.items():
             arrays[j][rows] = self.fills[j]
-        return Columns(arrays)
+        return self.block(Columns(arrays), holes, levels)
 
     def block(
         self, numbers: Any, holes: dict[int, Indices], levels: Indices, texts: Sequence[Any] = ()

@@ -75,7 +75,7 @@ class NumberColumns:
         names = [variable.name for variable in number_variables(self.names, widths)]
         check_numbers(matrix, origin, names, allow_nan=True)
         missing = np.isnan(matrix)
-        holes = {
+        holes: dict[int, Indices] = {
             j: np.flatnonzero(missing[:, j]) for j in np.flatnonzero(missing.any(axis=0)).tolist()
         }
         return matrix, holes, widths

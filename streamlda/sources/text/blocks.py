@@ -185,7 +185,9 @@ def as_utf8(data: pa.Buffer) -> tuple[pa.Buffer, Indices]:
     """Return the text with ASCII's SUB for each byte that is not UTF-8, and where those are."""
     offsets = pa.py_buffer(np.array([0, data.size], np.int32))
     try:
-        pa.Array.from_buffers(pa.string(), 1, [None, offsets, data]).validate(full=True)
+        # ASCII is far quicker to recognise.
+        if view(data).max(initial=0) > 127:
+            pa.Array.from_buffers(pa.string(), 1, [None, offsets, data]).validate(full=True)
     except pa.ArrowInvalid:
         text = data.to_pybytes().decode(errors="surrogateescape")
         mended = re.sub("[\udc80-\udcff]", "\x1a", text).encode()
