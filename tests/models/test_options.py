@@ -43,7 +43,7 @@ def test_rescaling_the_weights_changes_nothing(kind, shrinkage):
 @pytest.mark.parametrize("shrinkage", [None, "ledoit-wolf"])
 @pytest.mark.parametrize("class_weight", ["balanced", "sqrt", {2: 5.0}])
 def test_class_weights_equal_the_matching_sample_weights(kind, class_weight, shrinkage):
-    frame = pd.DataFrame(X, columns=list("abcd"))
+    frame = pd.DataFrame(X, columns=list("abcd"), copy=True)
     frame.loc[::5, "b"] = np.nan
     weights = (
         np.bincount(y)[y] ** -0.5
@@ -86,7 +86,7 @@ def test_ledoit_wolf_is_exact_on_the_pooled_residuals(target, n_pca):
 
 
 def test_the_second_pass_leaves_out_the_rows_that_the_first_dropped():
-    frame = pd.DataFrame(X, columns=list("abcd"))
+    frame = pd.DataFrame(X, columns=list("abcd"), copy=True)
     frame.loc[::5, "b"] = np.nan
     whole = frame["b"].notna().to_numpy()
     model = sl.LDA(shrinkage="ledoit-wolf", features=sl.Features(missing="drop")).fit(frame, y)

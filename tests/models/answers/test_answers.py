@@ -220,7 +220,7 @@ def test_the_command_writes_scores_distances_top_classes_and_reasons(predicted, 
             assert (name, effect) == (frame.columns[j], pytest.approx(reasons.values[at, j]))
             assert toward == (reasons.toward if effect > 0 else reasons.against)[at]
             cell = frame.iloc[at, j]
-            value = value if name == "carrier" else pytest.approx(float(value), nan_ok=True)
+            value = value if name == "carrier" else pytest.approx(np.float64(value), nan_ok=True)
             assert cell == value
     assert found.reason4.isna().all() and found.reason4_toward.isna().all()
     assert "reason5" not in found
