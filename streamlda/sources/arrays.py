@@ -279,7 +279,9 @@ class ArraySource(Source):
             ranges = row_ranges(self.X, plan)
             step = step if plan.one_batch else 2 * step
         else:
-            if isinstance(self.X, np.ndarray) and self.X.flags.c_contiguous and plan.views:
+            # Rows are hashed to be picked for a side or a fold, which copies them.
+            stay_in_place = plan.views and not plan.hashes
+            if isinstance(self.X, np.ndarray) and self.X.flags.c_contiguous and stay_in_place:
                 # These batches are views, and long ones pay for the merge that follows each.
                 step = max(step, 1 << 17)
             ranges = _even_ranges(count, step, self.n_features, plan)
