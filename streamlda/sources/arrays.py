@@ -283,7 +283,8 @@ class ArraySource(Source):
             stay_in_place = plan.views and not plan.hashes
             if isinstance(self.X, np.ndarray) and self.X.flags.c_contiguous and stay_in_place:
                 # These batches are views, and long ones pay for the merge that follows each.
-                step = max(step, 1 << 17)
+                # Dropping a row copies one, so there must be room for that.
+                step = max(step, min(1 << 17, int(plan.memory // max(row_bytes, 1))))
             ranges = _even_ranges(count, step, self.n_features, plan)
             step = (
                 step if count <= step else math.ceil(ranges[0][1] / math.ceil(ranges[0][1] / step))

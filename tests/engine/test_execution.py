@@ -107,6 +107,25 @@ def test_a_memory_mapped_array_is_not_copied(tmp_path, order):
     assert peak < X.nbytes / 3
 
 
+@pytest.mark.parametrize("picking", ["folds", "holdout", "zero weights"])
+def test_picking_rows_of_a_wide_array_does_not_copy_it_whole(picking):
+    X = np.random.default_rng(0).integers(256, size=(131_000, 500), dtype="u1")
+    y, model = np.arange(len(X)) % 2, sl.LDA(covariance="diagonal", n_jobs=1)
+    fit = {
+        "folds": lambda X, y: sl.cross_validate(model, X, y, folds=2),
+        "holdout": lambda X, y: model.fit(as_source(X, y).split(0.1)[0]),
+        "zero weights": lambda X, y: model.fit(X, y, X[:, 0], memory="400MB"),
+    }[picking]
+    fit(X[:2000], y[:2000])
+    tracemalloc.start()
+    try:
+        fit(X, y)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < X.nbytes / 2
+
+
 PEAK = """
 import sys
 from streamlda.cli.main import run

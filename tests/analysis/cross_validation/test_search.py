@@ -1,5 +1,4 @@
 import json
-import tracemalloc
 
 import dask.array as da
 import numpy as np
@@ -15,7 +14,6 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.model_selection import GridSearchCV, PredefinedSplit
 
 import streamlda as sl
-from streamlda.sources.read import as_source
 from tests.support import as_table, assert_same_statistics, blobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::streamlda.StreamLDAWarning")
@@ -249,24 +247,3 @@ def test_a_cluster_gives_the_same_results(folder):
             assert found.table == sl.cross_validate(sl.LDA(), source, grid=grid, folds=folds).table
         evaluation = sl.evaluate(found.best_model, source, client=client)
     assert evaluation.accuracy == found.best_model.score(source)
-
-
-@pytest.mark.parametrize("held_out", ["folds", "split"])
-def test_holding_out_rows_of_a_wide_array_does_not_copy_it_whole(held_out):
-    rng = np.random.default_rng(0)
-    X, y = rng.integers(256, size=(131_000, 1000), dtype="u1"), np.arange(131_000) % 2
-    model = sl.LDA(covariance="diagonal", n_jobs=1)
-
-    def fit(X, y):
-        if held_out == "folds":
-            return sl.cross_validate(model, X, y, folds=2, memory="400MB")
-        return model.fit(as_source(X, y).split(0.1)[0], memory="400MB")
-
-    fit(X[:2000], y[:2000])
-    tracemalloc.start()
-    try:
-        fit(X, y)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < X.nbytes / 2
