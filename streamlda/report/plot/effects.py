@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from scipy import sparse
 
 from streamlda.errors import InputError, unknown_name
 from streamlda.features.blocks import Block
@@ -44,13 +45,13 @@ class Bins:
     Attributes
     ----------
     name : what the axis shows.
-    positions : each bin's number or time, or its level as text.
-    codes : each row's bin, or −1 if it is in none.
+    positions : each bin's number or time, or its level or word as text.
+    members : (bins, n) the rows in each. Only words share rows.
     """
 
     name: str
     positions: NDArray
-    codes: Indices
+    members: NDArray[np.bool_]
 
     @classmethod
     def of_numbers(cls, name: str, values: Floats) -> "Bins":
@@ -62,27 +63,40 @@ class Bins:
             count = int(np.clip(len(numbers) // _ROWS_A_BIN, 3, _MOST_BINS))
             keys = np.searchsorted(np.quantile(numbers, np.arange(1, count) / count), numbers)
         codes[known] = own = np.unique(keys, return_inverse=True)[1]
-        return cls(name, np.bincount(own, numbers) / np.bincount(own), codes)
+        middles = np.bincount(own, numbers) / np.bincount(own)
+        return cls(name, middles, codes == np.arange(len(middles))[:, None])
 
     @classmethod
     def of_levels(cls, name: str, cells: pa.Array) -> "Bins":
         """Return a bin for each of the commonest levels."""
         coded = cells.cast(pa.string()).fill_null("(missing)").dictionary_encode()
         codes, levels = coded.indices.to_numpy(), np.array(coded.dictionary.to_pylist())
-        order = np.argsort(-np.bincount(codes), kind="stable")
-        ranks = np.argsort(order)[codes]
+        order = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_LEVELS]
         name += f"\nthe {_MOST_LEVELS} commonest" * (len(levels) > _MOST_LEVELS)
-        return cls(name, levels[order[:_MOST_LEVELS]], np.where(ranks < _MOST_LEVELS, ranks, -1))
+        return cls(name, levels[order], codes == order[:, None])
+
+    @classmethod
+    def of_words(cls, column: str, sample: Sample, values: Floats, weights: Floats) -> "Bins":
+        """Return a bin for each of the words that account for most of the (lines, n) values."""
+        layout = sample.encoding.layout
+        at = [text.column for text in layout.texts].index(column)
+        parts = [block.texts[at] for _, block in sample.encoding.blocks(sample.batch)]
+        having, features = sparse.vstack([rows for rows, _ in parts], "csc").T, parts[0][1]
+        seen = np.flatnonzero(totals := having @ weights)
+        squares = ((having @ (values * weights).T)[seen] ** 2).sum(axis=1) / totals[seen]
+        order = seen[np.argsort(-squares, kind="stable")[:_MOST_LEVELS]]
+        words = np.array([layout.features[j].level for j in features[order]], str)
+        return cls(f"{short(column, 24)}\nrows with the word", words, having[order].toarray() > 0)
 
     def means(self, values: Floats, weights: Floats) -> Floats:
         """Return the weighted mean of (lines, n) values in each bin: (lines, bins)."""
-        members = (self.codes == np.arange(len(self.positions))[:, None]) * weights
+        members = self.members * weights
         return values @ members.T / members.sum(axis=1)
 
     def unexplained(self, values: Floats, weights: Floats) -> float:
         """Return the weighted squares of the values about their bins' means."""
-        gaps = values - self.means(values, weights)[:, self.codes]
-        return float((gaps**2).sum(axis=0) @ (weights * (self.codes >= 0)))
+        gaps = values - self.means(values, weights) @ self.members
+        return float((gaps**2).sum(axis=0) @ (weights * self.members.any(axis=0)))
 
 
 @dataclass(frozen=True)
@@ -105,7 +119,7 @@ def effect(
     positive: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot what a column adds to the log odds, against its values or its commonest levels.
+    """Plot what a column adds to the log odds, against its values, levels or words.
 
     Of two classes, each point is a mean of the values of `explain`. Of more, there is a line for
     each of the four classes that the column moves most, against the average class and before any
@@ -141,7 +155,8 @@ def effect(
     own = positive_index(positive, data.predictor.classes, rarer_index(data.stats.counts))
     if not (found := top_effects(data, 1, own, [] if column is None else [column])):
         raise InputError(
-            "An effect curve needs a column of numbers, levels or times that varies in these rows."
+            "An effect curve needs a column of numbers, levels, words or times that varies in "
+            "these rows."
         )
     return draw_effect(found[0], ax)
 
@@ -166,8 +181,12 @@ def top_effects(
     effects = []
     for at, values in zip(chosen, shares.transpose(2, 1, 0), strict=True):
         name = explainer.columns[at]
-        cells = inputs.cells(sample.batch.X, inputs.positions[at], np.arange(len(sample)))
-        if not (choices := [b for b in _binnings(data, name, cells) if len(b.positions) > 1]):
+        if any(text.column == name for text in sample.encoding.layout.texts):
+            choices = [Bins.of_words(name, sample, values, weights)]
+        else:
+            cells = inputs.cells(sample.batch.X, inputs.positions[at], np.arange(len(sample)))
+            choices = [bins for bins in _binnings(data, name, cells) if len(bins.positions) > 1]
+        if not (choices := [bins for bins in choices if bins.members.any()]):
             continue
         bins = choices[np.argmin([bins.unexplained(values, weights) for bins in choices])]
         means = bins.means(values, weights)
@@ -205,7 +224,7 @@ def _shares(explainer: Explainer, classes: Indices, columns: Indices, block: Blo
 
 
 def _binnings(data: PlotData, column: str, cells: pa.Array) -> list[Bins]:
-    """Return the ways to lay out a column along an axis. Lists and free text have none."""
+    """Return the ways to lay out a column along an axis. Lists have none."""
     kind, name = data.encoding.layout.kinds.get(column), short(column, 24)
     family = Family.NUMBER if kind is None else kind.family
     if family == Family.NUMBER:

@@ -49,6 +49,22 @@ def test_a_flexible_model_shows_the_curve_the_level_and_the_weekday(trips):
         assert ax.get_yticklabels()[np.argmax(widths)].get_text() == strongest
 
 
+@pytest.mark.parametrize("model", [sl.LDA, sl.SparseLDA, sl.HierarchicalLDA, sl.FlexibleLDA])
+def test_a_text_shows_the_mean_share_of_the_rows_with_each_word(model):
+    rng, n = np.random.default_rng(0), 600
+    verbs, nouns = rng.choice(["get", "put", "upload"], n), rng.choice(["cart", "user"], n)
+    table = pd.DataFrame({"note": rng.choice(["red fox", "old dog"], n), "ms": rng.normal(size=n)})
+    table["path"] = [f"/{verb}/{noun}" for verb, noun in zip(verbs, nouns, strict=True)]
+    failed = rng.random(n) < np.where(verbs == "upload", 0.8, 0.1)
+    fitted = model(features=sl.Features(text=["note", "path"])).fit(table, failed)
+    ax = sl.plot.effect(fitted, table, failed)
+    words, reasons = [label.get_text() for label in ax.get_yticklabels()], fitted.explain(table)
+    shares = reasons.values[:, reasons.columns.index("path")]
+    expected = [shares[table["path"].str.contains(word)].mean() for word in words]
+    assert words[0] == "upload"
+    np.testing.assert_allclose([bar.get_width() for bar in ax.patches], expected, atol=1e-9)
+
+
 def test_a_model_without_reasons_and_an_unknown_column_are_refused():
     X, y = blobs(90, 2, 2)
     with pytest.raises(sl.InputError, match="QDA has no"):
