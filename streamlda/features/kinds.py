@@ -226,7 +226,8 @@ class TextColumn(CategoricalColumn):
         return [Category(self.name, *coded)]
 
     def describe(self, variables: Sequence[Variable]) -> str:
-        return f"one-hot, {len(variables[0].levels or ()):,} levels"
+        count = len(variables[0].levels or ())
+        return f"one-hot, {count:,} level{'s' * (count != 1)}"
 
 
 class HashedColumn(CategoricalColumn):
