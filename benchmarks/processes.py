@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -68,11 +69,12 @@ def _peaks(path, copies):
     return usage
 
 
-def cluster(workloads):
+@contextmanager
+def local_cluster(workloads):
+    """Yield a client of two workers with one thread each."""
     from distributed import Client, LocalCluster
 
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    path = workloads.floats_parquet()
     with (
         LocalCluster(
             n_workers=2,
@@ -84,6 +86,12 @@ def cluster(workloads):
         ) as workers,
         Client(workers) as client,
     ):
+        yield client
+
+
+def cluster(workloads):
+    path = workloads.floats_parquet()
+    with local_cluster(workloads) as client:
         fit = partial(fit_file, path, client=client)
         fit()  # Workers import the library during their first task.
         two, model = workloads.time(fit)
