@@ -43,6 +43,34 @@ class Unseen(NamedTuple):
     novel: int
 
 
+class Contrast(NamedTuple):
+    """Each row's weights, as weights[toward] − weights[against]. One pair may serve all rows."""
+
+    weights: Floats
+    toward: Indices
+    against: Indices
+
+    @classmethod
+    def picking(cls, weights: Floats, chosen: Indices) -> "Contrast":
+        """Return the contrast that gives each row weights[chosen]."""
+        return cls(np.pad(weights, [(0, 1), (0, 0)]), chosen, np.full_like(chosen, len(weights)))
+
+    def of(self, by_class: Floats) -> Floats:
+        """Return the same difference of anything that has a row for each row of `weights`."""
+        return by_class.take(self.toward, axis=0) - by_class.take(self.against, axis=0)
+
+    def at(self, features: Any = slice(None)) -> Floats:
+        """Return the weights of some features: (n, m), or (1, m) if all rows have the same."""
+        return self.of(self.weights[:, features])
+
+    def each(self, features: Indices, rows: Any = slice(None)) -> Floats:
+        """Return the weight of one feature in each of some rows."""
+        rows = rows if len(self.toward) > 1 else 0
+        return (
+            self.weights[self.toward[rows], features] - self.weights[self.against[rows], features]
+        )
+
+
 @dataclass(frozen=True)
 class Block:
     """A few rows whose features are those of a dense array, a CSR matrix or `Columns`."""
@@ -98,6 +126,12 @@ class Block:
     def _is_few(matrix: Floats) -> bool:
         """Whether a product with this matrix is best made one long column at a time."""
         return matrix.ndim == 2 and matrix.shape[1] <= FEW_COLUMNS
+
+    def shares(self, centre: Floats, contrast: Contrast, owners: sparse.csr_array) -> Floats:
+        """Return ((X − centre) × weights) @ owners, in which each feature has one owner."""
+        shares = self.centred(centre)
+        shares *= contrast.at()
+        return shares @ owners
 
     def back_project(self, centre: Floats, values: Floats) -> Floats:
         """Return (X − centre)ᵀ @ values."""
@@ -180,6 +214,21 @@ class MixedBlock(Block):
             np.add.at(result, self.flags[0], table[self.flags[1]])
         for _, rows, features, _ in self.unseen:
             result[rows] += self.average[features] @ matrix[features]
+        return result
+
+    def shares(self, centre: Floats, contrast: Contrast, owners: sparse.csr_array) -> Floats:
+        dense, at, entries = self.dense_at, self.sparse_at, self.sparse_part
+        own = contrast._replace(weights=contrast.weights[:, dense])
+        result = Block(self.numbers).shares(centre[dense], own, owners[dense])
+        result -= contrast.of((contrast.weights[:, at] * centre[at]) @ owners[at])
+        rows, features = np.arange(len(self)).repeat(np.diff(entries.indptr)), at[entries.indices]
+        cells = rows * result.shape[1] + owners.indices[features]
+        pushes = entries.data * contrast.each(features, rows)
+        result += np.bincount(cells, pushes, result.size).reshape(result.shape)
+        for unseen in self.unseen:
+            levels = unseen.features
+            means = (contrast.weights[:, levels] * self.average[levels]) @ owners[levels]
+            result[unseen.rows] += np.broadcast_to(contrast.of(means), result.shape)[unseen.rows]
         return result
 
     def back_project(self, centre: Floats, values: Floats) -> Floats:

@@ -100,6 +100,22 @@ def add_leaf_values(leaves: NDArray, values: Floats, targets: NDArray, scores: F
 
 
 @compiled
+def add_leaf_credits(
+    leaves: NDArray, targets: NDArray, credits: tuple[NDArray, ...], weights: Floats, shares: Floats
+) -> None:
+    """Add to shares (variables, n) the CSR row of each leaf, times its class's weight (n, K)."""
+    (edges, variables, values), count = credits, leaves.shape[1]
+    for first in range(0, count, RUN):
+        for tree in range(len(targets)):
+            group, lane = divmod(np.uint64(tree), np.uint64(WORDS))
+            own, k = edges[tree * WORDS :], np.uint64(targets[tree])
+            for r in range(np.uint64(first), np.uint64(min(first + RUN, count))):
+                leaf, weight = leaves[group, r, lane], weights[r, k]
+                for e in range(np.uint64(own[leaf]), np.uint64(own[leaf + 1] if weight else 0)):
+                    shares[np.uint64(variables[e]), r] += weight * values[e]
+
+
+@compiled
 def add_level_values(codes: NDArray, starts: NDArray, values: Floats, scores: Floats) -> None:
     """Add to scores (K, n) the values (K, d) of each row's levels, which are starts + codes."""
     count = codes.shape[1]

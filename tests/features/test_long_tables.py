@@ -102,3 +102,18 @@ def test_folds_of_a_long_table_score_as_models_fitted_without_them(n_classes):
 def test_stable_order_is_that_of_a_stable_sort(size):
     codes = np.random.default_rng(0).integers(size, size=5000)
     np.testing.assert_array_equal(stable_order(codes), np.argsort(codes, kind="stable"))
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_explanations_are_the_centred_features_times_the_rivals_weights(n_classes):
+    X, y = table(n_classes, 600)
+    model = sl.LDA().fit(X, y)
+    X = X.set_column(5, "host", pa.array(["new", *X["host"][1:].to_pylist()]))
+    frame, mean = X.to_pandas(), model.priors_ @ model.means_
+    hosts = pd.get_dummies(frame["host"][1:]).reindex(frame.index).to_numpy(float)
+    found, names = model.explain(X), model.stats_.feature_names
+    coef = np.vstack([0 * model.coef_, model.coef_])[-n_classes:]
+    weights = coef[found.toward] - coef[found.against]
+    at = [j for j, name in enumerate(names) if name.startswith("host")]
+    expected = np.nansum((hosts - mean[at]) * weights[:, at], axis=1)
+    np.testing.assert_allclose(found.values[:, found.columns.index("host")], expected, atol=1e-9)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamlda import archive
-from streamlda.features.blocks import Block
+from streamlda.features.blocks import Block, Contrast
 from streamlda.features.encoder import counted_rows
 from streamlda.features.encoding import Encoding
 from streamlda.features.options import Features
@@ -78,11 +78,10 @@ class Basis(ABC):
         """Return the new features of a block, (n, size)."""
 
     @abstractmethod
-    def contributions(self, block: Block, weights: Floats, centre: Floats) -> Floats:
+    def contributions(self, block: Block, contrast: Contrast, centre: Floats) -> Floats:
         """Return each input column's share of the row sums of (apply(block) − centre) * weights.
 
-        `weights` is (n, size) or (1, size), and the result is (n, columns). The shares leave out
-        what the average input row gets.
+        The result is (n, columns). The shares leave out what the average input row gets.
         """
 
     @cached_property

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from streamlda.errors import InputError, unknown_name
 from streamlda.features.bases.basis import Basis
-from streamlda.features.blocks import Block
+from streamlda.features.blocks import Block, Contrast
 from streamlda.features.kinds import item_names
 from streamlda.rows.names import match_names
 from streamlda.solve.covariance_options import bad_option, is_count
@@ -186,6 +186,6 @@ class BlockBasis(Basis):
         rows, pairs = block.centred(self.average), zip(self.members, self.directions, strict=True)
         return np.hstack([_columns(rows, members) @ directions for members, directions in pairs])
 
-    def contributions(self, block: Block, weights: Floats, centre: Floats) -> Floats:
-        shares = block.centred(self.average) * (weights @ self.matrix.T)
-        return shares @ self.encoding.layout.feature_columns
+    def contributions(self, block: Block, contrast: Contrast, centre: Floats) -> Floats:
+        own = contrast._replace(weights=contrast.weights @ self.matrix.T)
+        return block.shares(self.average, own, self.encoding.layout.feature_columns)

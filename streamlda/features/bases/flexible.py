@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from streamlda.features.bases.basis import Basis, ColumnEffects
 from streamlda.features.bases.binning import DAY, Binning, ScoredLevels, Variables
 from streamlda.features.bases.forest import GROUP, LEAVES, Forest
-from streamlda.features.blocks import Block, CodedBlock
+from streamlda.features.blocks import Block, CodedBlock, Contrast
 from streamlda.features.encoder import counted_rows
 from streamlda.rows.batch import Batch
 from streamlda.solve.softmax import softmax
@@ -118,12 +118,12 @@ class FlexibleBasis(Basis):
             numbers[:, rows], codes[:, rows] = found.numbers.T, found.codes
         return replace(batch, X=CodedBlock(numbers.T, codes, self.layout), columns=None)
 
-    def contributions(self, block: Block, weights: Floats, centre: Floats) -> Floats:
+    def contributions(self, block: Block, contrast: Contrast, centre: Floats) -> Floats:
         """Return each input column's share of ((features − centre) × weights).sum(1): (n, columns).
 
         A tree's score goes to the columns that it splits on, by what each split changes.
         """
-        return self._shares(*self.coded(*self.fine_codes(block)), weights, centre)
+        return self._shares(*self.coded(*self.fine_codes(block)), contrast, centre)
 
     def measured(
         self, dense: Floats, fine: NDArray[np.uint32], labels: Indices, weights: Floats
@@ -131,7 +131,7 @@ class FlexibleBasis(Basis):
         """Return the pilot's effects on some rows, which `fine_codes` gave."""
         (found, leaves), n_classes = self.coded(dense, fine), len(self.classes)
         centre = found.transposed_times(weights[:, None] / weights.sum())[:, 0]
-        own = (self.weights.T - self.weights.mean(axis=1))[labels]
+        own = Contrast.picking(self.weights.T - self.weights.mean(axis=1), labels)
         shares = self._shares(found, leaves, own, centre).T
         # Each number is a candidate, unless it has bins, and so is each bin and level.
         candidates = {
@@ -168,23 +168,27 @@ class FlexibleBasis(Basis):
         return ("false", "true") if is_boolean else ("low", "high")
 
     def _shares(
-        self, found: CodedBlock, leaves: NDArray, weights: Floats, centre: Floats
+        self, found: CodedBlock, leaves: NDArray, contrast: Contrast, centre: Floats
     ) -> Floats:
-        parts, rows = self.parts, np.arange(len(found))
-        count, each = len(self.binning.edges), np.broadcast_to(weights, found.shape)
+        parts, weights, count = self.parts, contrast.weights, len(self.binning.edges)
         shares = np.zeros((count + len(self._level_counts), len(found)))
-        shares[:count] = ((found.numbers[:, :count] - centre[:count]) * weights[:, :count]).T
+        shares[:count] = (
+            (found.numbers[:, :count] - centre[:count]) * contrast.at(parts.numbers)
+        ).T
         for variable, at, codes in zip(self._coded, parts.levels, found.codes, strict=False):
-            shares[variable] += each[rows, at.start + codes] - weights[:, at] @ centre[at]
-        for tree, (variables, credit) in enumerate(self.forest.credits):
-            weight = weights[:, parts.trees.start + self.forest.targets[tree]]
-            shares[variables] += credit[leaves[tree // GROUP, :, tree % GROUP], :, 0].T * weight
+            shares[variable] += contrast.each(at.start + codes)
+            shares[variable] -= contrast.of(weights[:, at] @ centre[at])
+        by_class = np.broadcast_to(contrast.at(parts.trees), (len(found), len(self.classes)))
+        self.forest.add_credits(leaves, by_class, shares)
         for tree, at in zip(self.crossed, parts.levels[len(self._coded) :], strict=True):
-            variables, credit = self.forest.credit(tree, np.eye(LEAVES))
-            own = credit[leaves[tree // GROUP, :, tree % GROUP]]
-            shares[variables] += np.einsum("nvl,nl->vn", own, each[:, at])
+            variables, credit = self.forest.credit(tree, weights[:, at].T)
+            own = leaves[tree // GROUP, :, tree % GROUP]
+            shares[variables] += (
+                credit[own, :, contrast.toward] - credit[own, :, contrast.against]
+            ).T
         result = np.zeros((len(self.encoding.layout.columns), len(found)))
-        np.add.at(result, self._columns, shares)
+        for column, share in zip(self._columns, shares, strict=True):
+            result[column] += share
         return result.T
 
     def fine_codes(self, block: Block) -> tuple[Floats, NDArray[np.uint32]]:

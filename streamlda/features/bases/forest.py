@@ -104,10 +104,24 @@ class Forest:
         np.add.at(credit, owners, np.einsum("bsl,bsm->slm", sides, changes))
         return variables, credit.swapaxes(0, 1)
 
+    def add_credits(self, leaves: NDArray[np.uint8], weights: Floats, shares: Floats) -> None:
+        """Add to shares (variables, n) each tree's `credit`, times its class's weight (n, K)."""
+        from streamlda.features.lookup_loops import add_leaf_credits
+
+        if len(self):
+            add_leaf_credits(leaves, self.targets, self._credits, weights.copy(), shares)
+
     @cached_property
-    def credits(self) -> list[tuple[Indices, Floats]]:
-        """The `credit` of each tree's own values."""
-        return [self.credit(tree, own[:, None]) for tree, own in enumerate(self.values)]
+    def _credits(self) -> tuple[Indices, Indices, Floats]:
+        """The `credit` of each tree's own values, as a CSR matrix of all leaves by variables."""
+        counts, variables, values = [], [], []
+        for tree, own in enumerate(self.values):
+            used, credit = self.credit(tree, own[:, None])
+            leaves, at, _ = np.nonzero(credit)
+            counts.append(np.bincount(leaves, minlength=LEAVES))
+            variables.append(used[at])
+            values.append(credit[leaves, at, 0])
+        return np.append(0, np.cumsum(counts)), np.concatenate(variables), np.concatenate(values)
 
     @cached_property
     def _splits_by_tree(self) -> list[NDArray]:

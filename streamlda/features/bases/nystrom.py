@@ -13,7 +13,7 @@ from scipy.linalg import lapack
 from streamlda.errors import InputError
 from streamlda.features.bases.basis import Basis, encoding_fields
 from streamlda.features.bases.clustering import cluster_centres, dense, squared_lengths
-from streamlda.features.blocks import Block
+from streamlda.features.blocks import Block, Contrast
 from streamlda.features.encoding import Encoding
 from streamlda.features.numbers import surely_usable
 from streamlda.rows.batch import Batch
@@ -90,13 +90,13 @@ class KernelBasis(Basis):
             lengths = np.square(rows, out=rows) @ squares
         return self._values(products, lengths)[:, : self.size]
 
-    def contributions(self, block: Block, weights: Floats, centre: Floats) -> Floats:
+    def contributions(self, block: Block, contrast: Contrast, centre: Floats) -> Floats:
         """Split each kernel value's change from the average row as its argument's change splits.
 
         The argument, |u − v|² or u·v, is a sum over the features. The slope of the secant carries
         each term to the kernel value, so the shares add up exactly (DeepLIFT's rescale rule).
         """
-        gamma, degree = self.kernel.gamma, self.kernel.degree
+        gamma, degree, weights = self.kernel.gamma, self.kernel.degree, contrast.at()
         assert gamma is not None
         start = (self.average - self.origin) * self.scale
         steps = block.centred(self.average) * self.scale

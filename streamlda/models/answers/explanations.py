@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from streamlda.errors import InputError, unknown_name
 from streamlda.features.bases.clustering import dense
-from streamlda.features.blocks import Block
+from streamlda.features.blocks import Block, Contrast
 from streamlda.models.answers.predictors import LinearPredictor, as_records
 from streamlda.output.tables import ROWS, Result, Section
 from streamlda.rows.names import match_names
@@ -101,7 +101,7 @@ class Explainer:
 
     @property
     def width(self) -> int:
-        return 3 * max(self.predictor.width, len(self.predictor.encoding.centre), len(self.columns))
+        return 3 * max(self.predictor.width, len(self.columns))
 
     def __call__(self, block: Block) -> NDArray[np.void]:
         """Return each row's part of an `Explanation`, with its classes by position."""
@@ -109,8 +109,7 @@ class Explainer:
         raw = predictor.raw_scores(block)
         scores = predictor.calibrated(raw.copy())
         toward, against = self._rivals(scores)
-        weights = predictor.rule.weights.T
-        shares = predictor.contributions(block, weights[toward] - weights[against])
+        shares = predictor.contributions(block, Contrast(predictor.rule.weights.T, toward, against))
         log_odds = scores[rows, toward] - scores[rows, against]
         if predictor.calibration is not None:
             # Calibration bends the log odds, so every share takes its mean slope over the way.

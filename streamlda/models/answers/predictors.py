@@ -10,7 +10,7 @@ from scipy import sparse
 
 from streamlda.errors import InputError
 from streamlda.features.bases.basis import Basis
-from streamlda.features.blocks import Block
+from streamlda.features.blocks import Block, Contrast
 from streamlda.features.encoding import Encoding
 from streamlda.solve.calibration import Calibration
 from streamlda.solve.covariance_options import bad_option, is_count
@@ -208,12 +208,11 @@ class LinearPredictor(Predictor):
         projected -= origin
         return projected
 
-    def contributions(self, block: Block, weights: Floats) -> Floats:
-        """Return each column's share of the centred row times `weights`: (n, columns)."""
-        shares = block.centred(self.solution.centre)
-        shares *= weights
+    def contributions(self, block: Block, contrast: Contrast) -> Floats:
+        """Return each column's share of the centred row times its weights: (n, columns)."""
         owners, subset = self.encoding.layout.feature_columns, self.encoding.subset
-        return shares @ (owners if subset is None else owners[subset])
+        owners = owners if subset is None else owners[subset]
+        return block.shares(self.solution.centre, contrast, owners)
 
     def mahalanobis(self, block: Block) -> Floats:
         whitening, means = self.solution.whitening, self.solution.whitened_means
@@ -249,8 +248,8 @@ class MappedPredictor(LinearPredictor):
     def mahalanobis(self, block: Block) -> Floats:
         return super().mahalanobis(self.mapping.block(block))
 
-    def contributions(self, block: Block, weights: Floats) -> Floats:
-        return self.mapping.contributions(block, weights, self.solution.centre)
+    def contributions(self, block: Block, contrast: Contrast) -> Floats:
+        return self.mapping.contributions(block, contrast, self.solution.centre)
 
     def _screen(self, block: Block) -> None:
         return None

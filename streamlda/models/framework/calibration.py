@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamlda.engine.execution import Execution
+from streamlda.engine.execution import Execution, single_blas_thread
 from streamlda.engine.passes import use_of
 from streamlda.engine.sampling import balanced_sample
 from streamlda.errors import InputError, MemoryLimitError, StreamLDAWarning
@@ -67,9 +67,9 @@ def held_out_calibration(
     if own is not None and not own.has_groups:
         if are_counts(patterns_of(own.scores.T.round(9), len(own.labels)), own.labels, own.weights):
             rows, weights = written_out(own.weights, SAMPLE_ROWS)
-            return fit_calibration(own.scores[rows], own.labels[rows], weights, shares)
+            return _fitted(own.scores[rows], own.labels[rows], weights, shares)
         if is_ample:
-            return fit_calibration(own.scores, own.labels, own.weights, shares)
+            return _fitted(own.scores, own.labels, own.weights, shares)
 
     found: list[tuple[Floats, Indices, Floats]] = []
     problem = "no row was held out"
@@ -91,7 +91,13 @@ def held_out_calibration(
             f"too few rows or groups for that: {problem}"
         )
     scores, labels, weights = map(np.concatenate, zip(*found, strict=True))
-    return fit_calibration(scores, labels, weights, shares)
+    return _fitted(scores, labels, weights, shares)
+
+
+def _fitted(scores: Floats, labels: Indices, weights: Floats, shares: Floats) -> Calibration:
+    # Its products are small, and NumPy's and SciPy's threads would wait for each other.
+    with single_blas_thread():
+        return fit_calibration(scores, labels, weights, shares)
 
 
 def _scored(predictor: Predictor, known: Indices, shares: Floats, batch: Batch) -> Batch:

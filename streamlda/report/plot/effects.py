@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from streamlda.errors import InputError, unknown_name
-from streamlda.features.blocks import Block
+from streamlda.features.blocks import Block, Contrast
 from streamlda.models.answers.explanations import Explainer
 from streamlda.report.plot.canvas import (
     GREY,
@@ -209,8 +209,8 @@ def _strongest(explainer: Explainer, sample: Sample, weights: Floats) -> Indices
     """Rank the columns that have a share by Pratt's measure, as `top_columns` does."""
     own, totals = _class_weights(explainer), np.zeros(len(explainer.columns))
     for rows, block in sample.encoding.blocks(sample.batch, explainer.width):
-        shares = explainer.predictor.contributions(block, own[sample.class_index[rows]])
-        totals += weights[rows] @ shares
+        contrast = Contrast.picking(own, sample.class_index[rows])
+        totals += weights[rows] @ explainer.predictor.contributions(block, contrast)
     return np.argsort(-np.abs(totals), kind="stable")[: np.count_nonzero(totals)]
 
 
@@ -219,7 +219,7 @@ def _shares(explainer: Explainer, classes: Indices, columns: Indices, block: Blo
     predictor = explainer.predictor
     if len(predictor.classes) == 2:
         return explainer(block)["values"][:, None, columns] * (1 if classes[0] else -1)
-    each = _class_weights(explainer)[classes, None]
+    each = (Contrast.picking(_class_weights(explainer), k) for k in classes[:, None])
     return np.stack([predictor.contributions(block, own)[:, columns] for own in each], axis=1)
 
 
