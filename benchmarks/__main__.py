@@ -51,6 +51,7 @@ GROUPS = {
     "fashion": models.fashion,
     "words": words.words,
     "quality": quality.suite,
+    "further_tables": quality.further_tables,
     "flexible": flexible.speed,
     "all_rows": flexible.all_rows,
     "family_memory": family.memory,

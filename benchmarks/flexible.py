@@ -56,6 +56,9 @@ def speed(workloads):
     ours, theirs = (workloads.time(partial(each.predict_proba, X))[0] for each in (model, peer))
     yield Result(f"FlexibleLDA, predict {len(X):,}", ours, "LightGBM", theirs, faster=1)
     yield _command(path, rows, f"fit --model flexible, {rows:,} flights")[0]
+    if not workloads.quick:
+        work = "fit --model flexible, floats"
+        yield _command(workloads.floats_parquet(), workloads.rows(8_000_000), work)[0]
 
 
 def rare_levels_chunk(rows, seed):
