@@ -13,10 +13,12 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 
 from streamlda.stats.kernel.buffers import aligned_zeros
-from streamlda.stats.kernel.simd import TILE, address, compiled, intrinsic, prefetch
+from streamlda.stats.kernel.simd import LANES, address, compiled, intrinsic, prefetch
 from streamlda.stats.moments import Floats, Indices
 
 _PANEL = 16
+# A tile's sums fill eight registers of either width, so no sum waits for its last product.
+_TILE = LANES
 # A run must pay for adding its sums to the float64 ones, and a panel of it must fit in cache.
 _SHORTEST_RUN, _LONGEST_RUN = 64, 512
 
@@ -130,7 +132,7 @@ def _add_runs(
                         ]
         for top in range(len(pairs)):
             for left in range(top, len(pairs)):
-                for i in range(0, _PANEL, TILE):
+                for i in range(0, _PANEL, _TILE):
                     a, b = address(pairs, (top, 0, i)), address(pairs, (left, 0, 0))
                     out = address(sums, (top * _PANEL + i, left * _PANEL))
                     _add_tile(a, b, (count + 1) // 2, out, sums.strides[0])
@@ -138,7 +140,7 @@ def _add_runs(
 
 @intrinsic
 def _add_tile(typing: Any, a: Any, b: Any, count: Any, out: Any, step: Any) -> Any:
-    """Add AᵀB to TILE rows of `out`, for `count` pairs of TILE features at a and a panel at b."""
+    """Add AᵀB to a tile of `out`, for `count` pairs of _TILE features at a and a panel at b."""
     word, number = ir.IntType(64), ir.IntType(32)
     lanes, wide = ir.VectorType(number, _PANEL), ir.VectorType(number, 2 * _PANEL)
     halves, floats = (
@@ -155,7 +157,7 @@ def _add_tile(typing: Any, a: Any, b: Any, count: Any, out: Any, step: Any) -> A
         def picked(values: Any, order: range | list[int]) -> Any:
             return builder.shuffle_vector(values, values, lanes(list(order)))
 
-        totals = [cgutils.alloca_once_value(builder, lanes(None)) for _ in range(TILE)]
+        totals = [cgutils.alloca_once_value(builder, lanes(None)) for _ in range(_TILE)]
         with cgutils.for_range(builder, count) as loop:
             offset = builder.mul(loop.index, word(4 * _PANEL))
             panel = builder.sext(builder.load(at(b, offset, halves), align=1), wide)
