@@ -50,12 +50,13 @@ class Result:
     def line(self, judged=True):
         ratio = target = ""
         if self.at_most is not None:
-            ratio, target = f"{self.ours / self.theirs:.2f}× of it", f"≤ {self.at_most:g}×"
-        elif self.at_least is not None:
-            ratio, target = f"{self.ours / self.theirs:.2f}× of it", f"≥ {self.at_least:g}×"
-        elif self.theirs is not None:
-            ratio = f"{self.theirs / self.ours:.2f}× speed"
-            target = f"≥ {self.faster:g}×" if self.faster else ""
+            target = f"≤ {self.at_most:g}×"
+        elif least := self.at_least or self.faster:
+            target = f"≥ {least:g}×"
+        if self.theirs is not None:
+            is_speed = self.unit == "s" and self.at_most is None and self.at_least is None
+            share = self.ours / self.theirs
+            ratio = f"{1 / share:.2f}× speed" if is_speed else f"{share:.2f}× of it"
         ours, theirs, limit = map(self._amount, (self.ours, self.theirs, self.limit))
         verdict = self.verdict if judged else ""
         cells = (self.work, ours, self.against, theirs, limit, ratio, target, verdict, self.note)
