@@ -40,6 +40,8 @@ _STRAY_ROWS, _MOST_STRAYS = 2, 20
 _BETTER = 0.05
 # A calibration error that matters, and an AUC that shows that the scores hold something.
 _MISCALIBRATED, _RANKS = 0.05, 0.6
+# Under this AUC, no priors or threshold would help.
+_SOME_SIGNAL = 0.55
 
 
 class Quality(NamedTuple):
@@ -217,7 +219,7 @@ def quality_advice(quality: Quality, model: Discriminant) -> tuple[str, ...]:
 
 def neglects_rare(quality: Quality, model: Discriminant) -> bool:
     """Whether the model does no better than guessing, and its priors explain that."""
-    if not _is_weak(quality, model):
+    if not _is_weak(quality, model) or (quality.auc is not None and quality.auc < _SOME_SIGNAL):
         return False
     return bool(model.priors_[quality.support.argmax()] > 1.5 * model.priors_[_worst(quality)])
 

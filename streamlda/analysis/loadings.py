@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from streamlda.analysis.scatter import statistics_of, variances_of, within_times
 from streamlda.analysis.significance import Canonical
 from streamlda.engine.class_stats import ClassStats
-from streamlda.features.bases.basis import Basis, ColumnEffects
+from streamlda.features.bases.basis import Basis
 from streamlda.features.bases.column_groups import BlockBasis
+from streamlda.features.bases.flexible import FlexibleBasis
 from streamlda.models.answers.explanations import Explainer
+from streamlda.models.flexible.column_effects import column_effects
 from streamlda.models.framework.discriminant import Discriminant
 from streamlda.models.framework.linear import LinearDiscriminant
 from streamlda.output.tables import ROWS, Result, Section, label_texts
@@ -119,8 +121,7 @@ def _top_columns(
     names, features = [layout.columns[column] for column in used], [strongest[c] for c in used]
     conditions = [_condition(layout.features[j], c) for j, c in zip(features, names, strict=True)]
     toward = classes[weights[:, features].argmax(axis=0)]
-    note = "Each column's share of the linear separation, and its strongest push beside the others."
-    return _ranked(names, ColumnEffects(shares[used], conditions, toward), limit, note)
+    return _ranked(names, shares[used], conditions, toward, limit)
 
 
 def basis_columns(model: LinearDiscriminant, basis: Basis, limit: int | None) -> list[Section]:
@@ -131,40 +132,42 @@ def basis_columns(model: LinearDiscriminant, basis: Basis, limit: int | None) ->
         gaps = basis.input_gaps(model.stats_.moments.centred_means(model.priors_)[1])
         scalings = basis.matrix @ model.scalings_[:, : model.reduced_rank]
         return [_top_columns(inputs, model.classes_, gaps, scalings, model.priors_, limit)]
-    if basis.top_columns is None:
+    if not isinstance(basis, FlexibleBasis):
         return []
-    note = "Each column's share of the score of a row's own class in the sample, and its top push."
-    return [_ranked(basis.encoding.layout.columns, basis.top_columns, limit, note)]
+    effects = column_effects(basis, model.stats_.moments, model.explainer())
+    names, conditions = ([getattr(each, key) for each in effects] for key in ("column", "when"))
+    shares = np.array([each.separation for each in effects])
+    toward = model.classes_[[each.toward for each in effects]]
+    return [_ranked(names, shares / (abs(shares.sum()) or 1), conditions, toward, limit)]
 
 
-def _ranked(names: list[str], effects: ColumnEffects, limit: int | None, note: str) -> Section:
-    used = np.flatnonzero(effects.shares)
+def _ranked(
+    names: list[str], shares: Floats, conditions: list[str], toward: NDArray, limit: int | None
+) -> Section:
     table = {
-        "column": [names[at] for at in used],
-        "share": effects.shares[used],
-        "when": [effects.conditions[at] for at in used],
-        "pushes toward": label_texts(effects.classes[used]),
+        "column": names,
+        "share": shares,
+        "when": conditions,
+        "pushes toward": label_texts(toward),
     }
-    ranks = np.argsort(-np.abs(effects.shares[used]), kind="stable")
+    ranks = np.argsort(-np.abs(shares), kind="stable")
+    note = "Each column's share of the separation, and its strongest push beside the others."
     return Section.of("Top columns", table, limit and min(limit, _TOP_COLUMNS), ranks, note)
 
 
 def top_words(explainer: Explainer, limit: int | None) -> Section:
     """Return the words that move the scores most, counting how many rows have them."""
-    predictor, weights = explainer.predictor, explainer.word_weights
-    assert weights is not None
+    predictor = explainer.predictor
     layout = predictor.encoding.layout
     words = np.array(layout.words)
-    weights, shares = weights[words], predictor.encoding.centre[words]
-    # Against the mean of the other classes, which for two classes is the log odds.
-    pushes = (weights.max(axis=1) - weights.mean(axis=1)) / (1 - 1 / weights.shape[1])
+    shares, toward, pushes, strengths = explainer.word_pushes()
     table = {
         "feature": [str(layout.features[j]) for j in words],
         "share of rows": shares,
-        "pushes toward": label_texts(predictor.classes[weights.argmax(axis=1)]),
+        "pushes toward": label_texts(predictor.classes[toward]),
         "by": pushes,
     }
-    ranks = np.argsort(-pushes * np.sqrt((shares * (1 - shares)).clip(0)), kind="stable")
+    ranks = np.argsort(-strengths, kind="stable")
     return Section.of("Top words", table, limit, ranks)
 
 

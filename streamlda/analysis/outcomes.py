@@ -284,7 +284,10 @@ def recall_table(ranking: Ranking) -> Section:
     cuts = {cut.threshold.flag: cut for cut in map(ranking.at_recall, RECALLS)}
     counts = np.array([(cut.found, cut.false_alarms) for cut in cuts.values()])
     totals = np.array([side.weights.sum() for side in (ranking.positives, ranking.negatives)])
-    note = f"Give the option to predict or evaluate, to flag rows as {quoted(ranking.label)}."
+    note = (
+        f"Give the option to predict or evaluate, to flag rows as {quoted(ranking.label)}. "
+        "It holds under these priors only."
+    )
     if not ranking.is_exact:
         error = max(ranking.positives.error, ranking.negatives.error)
         note += f" The counts are within {error + 0.5:,.0f}."

@@ -102,8 +102,7 @@ def summary(
     if stats.n_rows:
         tables += [_classes(stats, solved, limit), _columns(stats, solved, limit)]
     if is_solvable(stats):
-        # The evaluation shows what imbalance did, which says more than that it is there.
-        notes += advice(stats, solved, imbalance=not (evaluation and evaluation.neglects_rare))
+        notes += advice(stats, solved, imbalance=not _shows_imbalance(evaluation))
         if not brief:
             tables += [] if solved is None else [_regularisation(solved)]
             tables += _words(solved, limit) + _findings(stats, solved, limit)
@@ -115,13 +114,22 @@ def summary(
     return Summary(tuple(table for table in tables if table.rows))
 
 
+def _shows_imbalance(evaluation: Evaluation | None) -> bool:
+    """Whether it says that rare classes are neglected, or shows that they are not."""
+    if evaluation is None:
+        return False
+    return evaluation.neglects_rare or bool(evaluation.recall[evaluation.support > 0].min() >= 0.5)
+
+
 def _data(model: Discriminant | None, stats: ClassStats) -> Section:
     is_mapped = model is not None and model.mapping is not None
+    is_calibrated = model is not None and is_solvable(stats) and model.predictor().calibration
     skipped = dict(stats.tally.skipped)
     held = skipped.pop(Skip.HELD_OUT, None)
     weight = float(stats.counts.sum()) if stats.n_rows else 0
     facts = {
         "model": "ClassStats" if model is None else model.name,
+        "calibrated": "yes" if is_calibrated else None,
         "label": stats.reading.get("label"),
         "weights": stats.reading.get("weight"),
         "rows used": stats.n_rows,

@@ -62,13 +62,12 @@ RECORDS = {
         "BlockBasis", f"{_BASIS} members directions leaks dropped patterns deviations"
     ),
     "Binning": Record("Binning", "clocks periods edges limits origin scale"),
-    "ColumnEffects": Record("ColumnEffects", "shares conditions classes"),
     "ScoredLevels": Record("ScoredLevels", "categories scores groups"),
     "Forest": Record("Forest", "variables ranks splits targets values counts"),
     "FlexibleBasis": Record(
         "FlexibleBasis",
         f"{_BASIS} binning binned bins forest crossed classes weights offsets rates declined "
-        "word_weights scored_levels effects",
+        "word_weights scored_levels tree_curves interactions",
     ),
     # What a model found.
     "Calibration": Record("Calibration", "shares knots rises mixing offsets"),

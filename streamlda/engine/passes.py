@@ -200,7 +200,7 @@ def log_warnings(log: ReadLog) -> list[str]:
     return [
         *log.warnings,
         f"{unseen_text(many)} Such a level counts as the average one. Check that the column is "
-        "written as it was for the fit, or fit on rows that have these levels.",
+        "written as it was for the fit, or fit afresh on rows that have these levels.",
     ]
 
 

@@ -16,6 +16,9 @@ from streamlda.stats.moments import Floats, Indices, Moments
 
 # No one feature may cut a class's odds to less than this share of what the pilot gave.
 _LEAST_RATIO = 0.15
+# Rows have drifted if the pilot's squared errors exceed those that it expects by this share, and
+# by this many standard errors.
+_DRIFT_SHARE, _DRIFT_ERRORS = 0.25, 6
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,7 @@ def correction(
     with_labels = means.T * shares
     with_residuals = with_labels - covariance[:, expected]
     # The residuals of rows that the pilot saw are too small, so its own doubt is a floor.
-    mean, variance = centre[expected], covariance[expected, expected]
-    observed = shares * (1 - shares) - 2 * with_labels[expected, np.arange(len(shares))] + variance
-    noise = np.maximum(observed, mean * (1 - mean) - variance).clip(1e-12) / n_rows
+    noise = np.maximum(*_squared_errors(moments, expected)).clip(1e-12) / n_rows
 
     variances, effects = np.diag(covariance), np.zeros(len(centre))
     groups = [group[variances[group] > 1e-14] for group in (numbers, *levels)]
@@ -85,7 +86,25 @@ def correction(
 
     weights = _as_log_ratio(changes)
     weights[numbers] = changes[numbers]
-    return weights, _as_log_ratio((shares - mean) / rates) + centre @ (weights - changes)
+    return weights, _as_log_ratio((shares - centre[expected]) / rates) + centre @ (
+        weights - changes
+    )
+
+
+def _squared_errors(moments: Moments, expected: Indices) -> tuple[Floats, Floats]:
+    """Return the variance of each class's residuals Y − P, and what the pilot expects it to be."""
+    shares, (centre, gaps) = moments.weights / moments.weights.sum(), moments.centred_means()
+    mean, variance = centre[expected], moments.total_variances()[expected]
+    with_label = shares * gaps[np.arange(len(shares)), expected]
+    return shares * (1 - shares) - 2 * with_label + variance, mean * (1 - mean) - variance
+
+
+def has_drifted(moments: Moments, expected: Indices) -> bool:
+    """Whether the pilot is wrong on these rows far more than on rows like its sample."""
+    observed, foreseen = (float(errors.sum()) for errors in _squared_errors(moments, expected))
+    # A row's squared error is at most 2, so its variance is at most twice its mean.
+    chance = np.sqrt(2 * max(observed, 0) / moments.rows.sum())
+    return bool(observed - foreseen > max(_DRIFT_SHARE * foreseen, _DRIFT_ERRORS * chance))
 
 
 def effect_variance(with_residuals: Floats, variances: Floats, noise: Floats) -> float:

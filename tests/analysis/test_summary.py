@@ -158,6 +158,27 @@ def test_advice_that_was_taken_is_not_given_again(kind, model):
     assert not sl.summary(model.fit(*earned(kind))).advice
 
 
+def test_imbalance_is_no_concern_where_the_rare_class_is_found():
+    X, y = earned("imbalanced")
+    X[:, 0] += 3 * y
+    model = sl.LDA().fit(X, y)
+    assert sl.summary(model).advice
+    assert not sl.summary(model, sl.evaluate(model, X, y)).advice
+
+
+def test_columns_of_noise_earn_other_columns_rather_than_a_threshold():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(8000, 3)), rng.random(8000) < 0.2
+    (advice,) = sl.evaluate(sl.LDA().fit(X[:4000], y[:4000]), X[4000:], y[4000:]).advice
+    assert "Try other columns" in advice
+
+
+@pytest.mark.parametrize("calibrate", [False, True])
+def test_a_calibrated_model_says_so(calibrate):
+    model = sl.LDA(calibrate=calibrate).fit(*earned("plain"))
+    assert ("calibrated" in str(sl.summary(model)["data"])) == calibrate
+
+
 def test_opposite_correlations_earn_qda_where_class_scatter_is_kept():
     X, y = np.random.default_rng(0).normal(size=(1000, 2)), np.arange(1000) % 2
     X[:, 1] += X[:, 0] * (2 * y - 1)

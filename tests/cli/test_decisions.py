@@ -65,3 +65,13 @@ def test_a_bare_threshold_is_on_the_second_class_unless_one_is_named(run):
     )
     np.testing.assert_allclose(pd.read_csv("p.csv").score, np.log(risk / (1 - risk)))
     assert "auc" in run("fit train.csv --label y -o m.npz --tune --scoring auc")
+
+
+@pytest.mark.parametrize("positive", ["late", "ok"])
+def test_a_reasons_effect_is_on_the_same_log_odds_as_the_score(run, positive):
+    write_rows(1, 0)
+    run("fit train.csv --label y -o m.npz")
+    run(f"predict m.npz test.csv --positive {positive} --scores --explain 1 -o p.csv")
+    answers = pd.read_csv("p.csv")
+    assert np.ptp(answers.score - answers.reason1_effect) < 1e-9
+    assert ((answers.reason1_effect > 0) == (answers.reason1_toward == positive)).all()

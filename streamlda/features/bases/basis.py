@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamlda import archive
 from streamlda.features.blocks import Block, Contrast
@@ -21,21 +20,6 @@ from streamlda.stats.moments import Floats
 def encoding_fields(encoding: Encoding) -> tuple[Features, str, Floats]:
     """Return the leading fields of a `Basis` that reads rows through `encoding`."""
     return encoding.features, json.dumps(encoding.layout.to_json()), encoding.centre
-
-
-@dataclass(frozen=True)
-class ColumnEffects:
-    """For each input column, what it adds on average to the score of a row's own class.
-
-    Attributes
-    ----------
-    shares : those averages, scaled to add up to 1.
-    conditions, classes : the values with which it adds the most, and to which class.
-    """
-
-    shares: Floats
-    conditions: list[str]
-    classes: NDArray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,11 +48,6 @@ class Basis(ABC):
         """The numbers that `mapped` gives for one row."""
         return self.size
 
-    @property
-    def top_columns(self) -> ColumnEffects | None:
-        """What each input column does to the scores, if that was measured."""
-        return None
-
     def block(self, block: Block) -> Block:
         """Return the features that predictions use, as a block, which need not be dense."""
         return Block(self.apply(block))
@@ -83,6 +62,10 @@ class Basis(ABC):
 
         The result is (n, columns). The shares leave out what the average input row gets.
         """
+
+    def overshoot(self, block: Block) -> Floats | float:
+        """Return the part of each row's squared distance that the map clips away."""
+        return 0.0
 
     @cached_property
     def encoding(self) -> Encoding:

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamlda.features.bases.basis import Basis, ColumnEffects
+from streamlda.features.bases.basis import Basis
 from streamlda.features.bases.binning import DAY, Binning, ScoredLevels, Variables
 from streamlda.features.bases.forest import GROUP, LEAVES, Forest
 from streamlda.features.blocks import Block, CodedBlock, Contrast
 from streamlda.features.encoder import counted_rows
 from streamlda.rows.batch import Batch
 from streamlda.solve.softmax import softmax
-from streamlda.stats.layout import BOOLEAN, NUMBER, Family, Feature, Kind, Layout, Variable
+from streamlda.stats.layout import NUMBER, Family, Kind, Layout, Variable
 from streamlda.stats.moments import Floats, Indices
 
 OTHER_LEVEL = "(other)"
@@ -49,7 +49,8 @@ class FlexibleBasis(Basis):
     word_weights : for each text, (words, S) what each word adds to the text's scores. Those follow
         the input's numbers in `binning`. There is one for each class, or for the second of two.
     scored_levels : the scores of these follow those of the texts.
-    effects : those of the pilot, on the sample.
+    tree_curves : (size, K) weights on the numbers, bins and levels that mimic the trees' sums.
+    interactions : what the rest of those sums adds to the score of a row's own class, by column.
     """
 
     binning: Binning
@@ -64,7 +65,8 @@ class FlexibleBasis(Basis):
     declined: Floats
     word_weights: list[Floats]
     scored_levels: ScoredLevels
-    effects: ColumnEffects | None = None
+    tree_curves: Floats
+    interactions: Floats
 
     @property
     def size(self) -> int:
@@ -86,13 +88,9 @@ class FlexibleBasis(Basis):
         return self.parts.proba.stop + len(self.parts.levels) // 2
 
     @property
-    def top_columns(self) -> ColumnEffects | None:
-        return self.effects
-
-    @property
     def input_features(self) -> Indices:
         """The features that are the input's own numbers and levels."""
-        levels = self.parts.levels[len(self.binned) : len(self._coded)]
+        levels = self.parts.levels[len(self.binned) : len(self.coded_variables)]
         return np.r_[(self.parts.numbers, *levels)]
 
     def apply(self, block: Block) -> Floats:
@@ -123,73 +121,45 @@ class FlexibleBasis(Basis):
 
         A tree's score goes to the columns that it splits on, by what each split changes.
         """
-        return self._shares(*self.coded(*self.fine_codes(block)), contrast, centre)
-
-    def measured(
-        self, dense: Floats, fine: NDArray[np.uint32], labels: Indices, weights: Floats
-    ) -> ColumnEffects:
-        """Return the pilot's effects on some rows, which `fine_codes` gave."""
-        (found, leaves), n_classes = self.coded(dense, fine), len(self.classes)
-        centre = found.transposed_times(weights[:, None] / weights.sum())[:, 0]
-        own = Contrast.picking(self.weights.T - self.weights.mean(axis=1), labels)
-        shares = self._shares(found, leaves, own, centre).T
-        # Each number is a candidate, unless it has bins, and so is each bin and level.
-        candidates = {
-            j: ((values > 0) * 1, [f"{v.name} is {side}" for side in self._sides(v.name)])
-            for j, (values, v) in enumerate(
-                zip(dense[self.parts.numbers], self.layout.numbers, strict=False)
-            )
-        }
-        for j, codes, v in zip(self._coded, found.codes, self.layout.categories, strict=False):
-            is_binned = j < len(self.binning.edges)
-            name = self.layout.numbers[j].name if is_binned else v.name
-            texts = [
-                f"{name} in {level}" if is_binned and level else str(Feature(name, "level", level))
-                for level in v.levels or ()
-            ]
-            candidates[j] = codes, texts
-        # A level says more to the reader than its score does.
-        count = len(self.binning.edges)
-        scored = self._columns[count + self.scored_levels.categories]
-        for j in np.flatnonzero(np.isin(self._columns[:count], scored)).tolist():
-            del candidates[j]
-        best = [(-np.inf, "", 0)] * len(shares)
-        for j, (codes, names) in candidates.items():
-            column, cells = self._columns[j], codes * n_classes + labels
-            pushes = np.bincount(cells, shares[column]) / np.sqrt(np.bincount(cells).clip(1))
-            level, k = divmod(int(pushes.argmax()), n_classes)
-            best[column] = max(best[column], (pushes.max(), names[level], k))
-        totals = shares @ weights
-        conditions, classes = [name for _, name, _ in best], self.classes[[k for *_, k in best]]
-        return ColumnEffects(totals / (totals.sum() or 1), conditions, classes)
-
-    def _sides(self, number: str) -> tuple[str, str]:
-        is_boolean = self.encoding.layout.kinds.get(number) == BOOLEAN
-        return ("false", "true") if is_boolean else ("low", "high")
-
-    def _shares(
-        self, found: CodedBlock, leaves: NDArray, contrast: Contrast, centre: Floats
-    ) -> Floats:
+        found, leaves = self.coded(*self.fine_codes(block))
         parts, weights, count = self.parts, contrast.weights, len(self.binning.edges)
         shares = np.zeros((count + len(self._level_counts), len(found)))
         shares[:count] = (
             (found.numbers[:, :count] - centre[:count]) * contrast.at(parts.numbers)
         ).T
-        for variable, at, codes in zip(self._coded, parts.levels, found.codes, strict=False):
+        for variable, at, codes in zip(
+            self.coded_variables, parts.levels, found.codes, strict=False
+        ):
             shares[variable] += contrast.each(at.start + codes)
             shares[variable] -= contrast.of(weights[:, at] @ centre[at])
         by_class = np.broadcast_to(contrast.at(parts.trees), (len(found), len(self.classes)))
         self.forest.add_credits(leaves, by_class, shares)
-        for tree, at in zip(self.crossed, parts.levels[len(self._coded) :], strict=True):
+        for tree, at in zip(self.crossed, parts.levels[len(self.coded_variables) :], strict=True):
             variables, credit = self.forest.credit(tree, weights[:, at].T)
             own = leaves[tree // GROUP, :, tree % GROUP]
             shares[variables] += (
                 credit[own, :, contrast.toward] - credit[own, :, contrast.against]
             ).T
         result = np.zeros((len(self.encoding.layout.columns), len(found)))
-        for column, share in zip(self._columns, shares, strict=True):
+        for column, share in zip(self.owners, shares, strict=True):
             result[column] += share
         return result.T
+
+    def overshoot(self, block: Block) -> Floats:
+        binning = self.binning
+        count = len(self.encoding.layout.numbers) or self.encoding.layout.width
+        numbers = self._variables.of(block)[0][:count]
+        beyond = numbers - numbers.clip(*binning.limits[:, :count, None])
+        with np.errstate(over="ignore"):
+            return np.nansum((beyond * binning.scale[:count, None]) ** 2, axis=0)
+
+    def input_names(self, features: Indices) -> list[str]:
+        """Return the input columns behind some of the numbers, bins and levels."""
+        columns, owners = (
+            self.encoding.layout.columns,
+            self.owners[self.feature_variables[features]],
+        )
+        return [columns[at] for at in np.unique(owners)]
 
     def fine_codes(self, block: Block) -> tuple[Floats, NDArray[np.uint32]]:
         """Return the dense features (m, n) with only the numbers filled in, and what trees see.
@@ -216,8 +186,8 @@ class FlexibleBasis(Basis):
         codes = np.empty((len(self._sizes), fine.shape[1]), np.uint32)
         for out, number, bins in zip(codes, self.binned, self.bins, strict=False):
             bins.take(fine[number], out=out, mode="clip")
-        codes[len(self.binned) : len(self._coded)] = fine[len(self.binning.edges) :]
-        codes[len(self._coded) :] = leaves[self.crossed // GROUP, :, self.crossed % GROUP]
+        codes[len(self.binned) : len(self.coded_variables)] = fine[len(self.binning.edges) :]
+        codes[len(self.coded_variables) :] = leaves[self.crossed // GROUP, :, self.crossed % GROUP]
         return CodedBlock(dense.T, codes, self.layout), leaves
 
     @cached_property
@@ -239,13 +209,22 @@ class FlexibleBasis(Basis):
         return binned + (self._level_counts + 1).tolist() + [LEAVES] * len(self.crossed)
 
     @cached_property
-    def _coded(self) -> Indices:
+    def coded_variables(self) -> Indices:
         """The variables whose bins or levels are features, as rows of `fine_codes`."""
         categories = len(self.binning.edges) + np.arange(len(self._level_counts))
         return np.append(self.binned, categories)
 
     @cached_property
-    def _columns(self) -> Indices:
+    def feature_variables(self) -> Indices:
+        """The row of `fine_codes` behind each feature, or −1 if it has several."""
+        variables = np.full(self.size, -1)
+        variables[self.parts.numbers] = np.arange(len(self.binning.edges))
+        for variable, at in zip(self.coded_variables, self.parts.levels, strict=False):
+            variables[at] = variable
+        return variables
+
+    @cached_property
+    def owners(self) -> Indices:
         """The input column of each row of `fine_codes`."""
         layout = self.encoding.layout
         if not layout.named:
@@ -272,6 +251,11 @@ class FlexibleBasis(Basis):
         kinds = {name: Kind(Family.HASHED) if v.levels else NUMBER for name, v in variables.items()}
         return Layout(kinds, tuple(variables.values()))
 
+    def cuts(self, number: int) -> list[float]:
+        """Return the values between the bins of one of the `binned` numbers."""
+        bins = self.bins[np.searchsorted(self.binned, number)]
+        return list(self.binning.edges[number][np.flatnonzero(np.diff(bins[:-1]))].tolist())
+
     def _named(self) -> Iterator[tuple[str, tuple[str | None, ...] | None]]:
         inputs, binning = self.encoding.layout, self.binning
         scores = [f"{v.name} words for {k}" for v in inputs.texts for k in self._scored_classes]
@@ -286,8 +270,9 @@ class FlexibleBasis(Basis):
         ]
         yield from ((name, None) for name in names)
         for number, bins in zip(self.binned, self.bins, strict=True):
-            cuts = binning.edges[number][np.flatnonzero(np.diff(bins[:-1]))].tolist()
-            yield f"{names[number]} bin", (*_ranges(cuts), *[None] * int(bins[-1] > bins[-2]))
+            cuts = ["-inf", *cut_texts(self.cuts(number)), "inf"]
+            ranges = (f"({low}, {high}]" for low, high in pairwise(cuts))
+            yield f"{names[number]} bin", (*ranges, *[None] * int(bins[-1] > bins[-2]))
         groups = dict(zip(self.scored_levels.categories, self.scored_levels.groups, strict=True))
         for at, (name, _, levels, _) in enumerate(inputs.categories):
             if at in groups:
@@ -309,10 +294,10 @@ def _group_names(levels: tuple[str | None, ...], groups: NDArray) -> tuple[str |
     )
 
 
-def _ranges(cuts: list[float]) -> list[str]:
-    """Return the intervals that the cuts make, with as few digits as tell them apart."""
+def cut_texts(cuts: list[float]) -> list[str]:
+    """Return the cuts with as few digits as tell them apart."""
     for digits in range(6, 18):
         texts = [repr(float(f"{cut:.{digits}g}")).removesuffix(".0") for cut in cuts]
         if len(set(texts)) == len(texts):
             break
-    return [f"({low}, {high}]" for low, high in pairwise(["-inf", *texts, "inf"])]
+    return texts

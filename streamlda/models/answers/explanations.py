@@ -146,6 +146,17 @@ class Explainer:
             np.maximum.at(found[:, j], rows[best], features[best])
         return found
 
+    def word_pushes(self) -> tuple[Floats, Indices, Floats, Floats]:
+        """Return each word's share of the rows, the class it favours, its push and its strength."""
+        assert self.word_weights is not None
+        encoding = self.predictor.encoding
+        words = np.array(encoding.layout.words)
+        weights, shares = self.word_weights[words], encoding.centre[words]
+        # Against the mean of the other classes, which for two classes is the log odds.
+        pushes = (weights.max(axis=1) - weights.mean(axis=1)) / (1 - 1 / weights.shape[1])
+        strengths = pushes * np.sqrt((shares * (1 - shares)).clip(0))
+        return shares, weights.argmax(axis=1), pushes, strengths
+
     def labelled(self, block: Block) -> NDArray[np.void]:
         """Return the same records with the labels of the two classes."""
         found, classes = self(block), self.predictor.classes

@@ -70,8 +70,8 @@ class Predictions(Output):
     ----------
     proba : `proba_<class>` for each class.
     threshold : chooses a class from this probability up, as `as_threshold` reads it.
-    positive : of two classes, the one that a bare threshold and `score` are about. The second by
-        default.
+    positive : of two classes, the one that a bare threshold, `score` and the reasons' effects are
+        about. The second by default.
     scores : `score`, the log odds of one of two classes, or `score_<class>` for each.
     distance : `distance`, the squared Mahalanobis distance from the nearest class mean.
     top : `top<i>` and `top<i>_proba` for this many classes.
@@ -97,6 +97,11 @@ class Predictions(Output):
     def _positive(self) -> int:
         return positive_index(self.positive, self.predictor.classes, default=1)
 
+    @property
+    def _sign(self) -> int:
+        """Turns the log odds of the second class into those of the positive one."""
+        return 1 if self._positive else -1
+
     @cached_property
     def _rule(self) -> ThresholdRule | None:
         if self.threshold is None:
@@ -116,7 +121,7 @@ class Predictions(Output):
             scores = predictor.scores(block)
             parts["chosen"] = (self._rule or predictor).choose_from(scores)
             if self.scores:
-                parts["scores"] = predictor.decision_from(scores) * (1 if self._positive else -1)
+                parts["scores"] = predictor.decision_from(scores) * self._sign
             if self.top:
                 parts["top"] = predictor.top_from(scores, self.top)
             if self.proba:
@@ -157,7 +162,7 @@ class Predictions(Output):
                 is_idle = reason["effect"] == 0
                 names, cells = self.reasons.described(X, reason, is_idle)
                 columns[f"reason{rank}"], columns[f"reason{rank}_value"] = names, cells
-                columns[f"reason{rank}_effect"] = reason["effect"]
+                columns[f"reason{rank}_effect"] = reason["effect"] * self._sign
                 columns[f"reason{rank}_toward"] = self._labels(reason["toward"], is_idle)
         return columns
 

@@ -246,7 +246,8 @@ class MappedPredictor(LinearPredictor):
         return super().project(self.mapping.block(block))
 
     def mahalanobis(self, block: Block) -> Floats:
-        return super().mahalanobis(self.mapping.block(block))
+        distances = super().mahalanobis(self.mapping.block(block))
+        return distances + np.reshape(self.mapping.overshoot(block), (-1, 1))
 
     def contributions(self, block: Block, contrast: Contrast) -> Floats:
         return self.mapping.contributions(block, contrast, self.solution.centre)

@@ -1,6 +1,6 @@
 """Flexible discriminant analysis: LDA on a basis that a sample suggests."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,7 +12,6 @@ from streamlda.engine.execution import Execution, release_freed_memory, single_b
 from streamlda.engine.first_passes import with_clip_limits
 from streamlda.engine.sampling import balanced_sample, usable_rows
 from streamlda.errors import listing, warn
-from streamlda.features.bases.basis import ColumnEffects
 from streamlda.features.bases.binning import Binning, ScoredLevels
 from streamlda.features.bases.flexible import FlexibleBasis
 from streamlda.features.bases.forest import Forest
@@ -24,7 +23,7 @@ from streamlda.models.framework import diagnostics
 from streamlda.models.framework.mapped import MappedDiscriminant, require_every_class
 from streamlda.models.framework.state import fitted
 from streamlda.solve.covariance_options import CovarianceOptions, check_seed
-from streamlda.solve.flexible import FlexibleSolution, correction
+from streamlda.solve.flexible import FlexibleSolution, correction, has_drifted
 from streamlda.solve.linear import LinearSolution, solve_linear
 from streamlda.sources.read import source_of
 from streamlda.sources.scan import Use
@@ -83,7 +82,6 @@ class FlexibleLDACore(MappedDiscriminant):
     _RECORDS: ClassVar = (
         *MappedDiscriminant._RECORDS,
         Binning,
-        ColumnEffects,
         Forest,
         ScoredLevels,
         FlexibleBasis,
@@ -119,10 +117,14 @@ class FlexibleLDACore(MappedDiscriminant):
 
     @fitted
     def leaking_features_(self) -> list[str]:
-        """The input's features that separate classes and never vary inside one."""
+        """The input's columns that separate classes and never vary inside one."""
+        return self._leaking_columns(self._solution)
+
+    def _leaking_columns(self, solution: LinearSolution) -> list[str]:
         basis = self.basis_
-        leaks = np.intersect1d(self._solution.findings.leaks, basis.input_features)
-        return diagnostics.feature_names(basis.layout, leaks)
+        return list(
+            basis.input_names(np.intersect1d(solution.findings.leaks, basis.input_features))
+        )
 
     @fitted
     def _statistics(self) -> Statistics:
@@ -188,9 +190,7 @@ class FlexibleLDACore(MappedDiscriminant):
         others = features.copy()
         others[parts.proba] = -1
         fisher = solve_linear(moments.select(others), CovarianceOptions(SHRINKAGE))
-        if len(leaks := np.intersect1d(fisher.findings.leaks, basis.input_features)):
-            findings = replace(fisher.findings, leaks=leaks)
-            diagnostics.report(statistics, fisher.shrinkage, findings)
+        diagnostics.warn_of_leaks(self._leaking_columns(fisher))
         known = statistics.labels.positions_in(np.array(basis.classes))
         if (known < 0).any():
             warn(
@@ -199,9 +199,17 @@ class FlexibleLDACore(MappedDiscriminant):
                 "calibrated. Fit again on all the rows."
             )
             return fisher
+        expected = features[parts.proba][known]
+        is_fresh = source is not None and self.basis is None
+        if not is_fresh and has_drifted(moments, expected):
+            warn(
+                "These rows follow other patterns than the sample that the basis was learnt from, "
+                "and the model can take in only part of the change. Fit again from the start, "
+                "with no basis= (no --update or --like on the command line)."
+            )
         weights, offsets = correction(
             moments,
-            features[parts.proba][known],
+            expected,
             basis.rates[known],
             basis.declined[:, known],
             features[parts.numbers],

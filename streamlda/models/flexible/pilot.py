@@ -19,6 +19,7 @@ from streamlda.features.bases.forest import LEAVES, Forest
 from streamlda.features.blocks import Block, CodedBlock
 from streamlda.features.encoding import Encoding
 from streamlda.models.flexible.boosting import grow_forest
+from streamlda.models.flexible.column_effects import additive_part
 from streamlda.models.flexible.free_text import WordModel
 from streamlda.models.flexible.many_levels import score_levels
 from streamlda.models.framework.repeats import are_counts, patterns_of, without_copies, written_out
@@ -32,7 +33,7 @@ BINS, FEWEST_BINS, MOST_BINS = 32, 6, 640
 FEWEST_ROWS = 64
 # Folds are held out in turn until they have this many rows. There are five, or else eight.
 HELD_ROWS, _FIVE_FOLD_ROWS = 3000, 2000
-# The columns are ranked on this many rows.
+# The trees are shared out among the columns on this many rows.
 _MEASURED_ROWS = 2000
 # A contingency table is written out as about this many rows at most.
 _COUNTED_ROWS = 50_000
@@ -93,6 +94,8 @@ def learn_basis(
         declined=unset,
         word_weights=word_weights,
         scored_levels=scored_levels,
+        tree_curves=unset,
+        interactions=unset,
     )
     dense, fine = basis.binned_variables(numbers, levels)
 
@@ -151,9 +154,11 @@ def learn_basis(
     rates = _doubtful_rates(softmax(scores), weights / sample.rates[labels])
     few = np.random.default_rng(seed).permutation(len(rows))[:_MEASURED_ROWS]
     some = dense.take(few, axis=1), fine.take(few, axis=1), labels[few]
-    effects = basis.measured(*some, (weights / sample.rates[labels])[few])
+    curves, interactions = additive_part(basis, *some, (weights / sample.rates[labels])[few])
     declined = coded.transposed_times(residuals.T).copy()
-    return replace(basis, rates=rates, declined=declined, effects=effects)
+    return replace(
+        basis, rates=rates, declined=declined, tree_curves=curves, interactions=interactions
+    )
 
 
 def _as_independent_rows(sample: BalancedSample, encoding: Encoding) -> BalancedSample:

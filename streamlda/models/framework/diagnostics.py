@@ -83,6 +83,14 @@ def leak_names(statistics: Statistics, leaks: Indices) -> list[str]:
     ]
 
 
+def warn_of_leaks(names: list[str]) -> None:
+    if names:
+        warn(
+            f"Likely leak of the label: {listing(names)} can separate classes without ever varying "
+            "inside one. The model relies on this, so exclude it if it is unknown when predicting."
+        )
+
+
 def report(statistics: Statistics, shrinkage: Shrinkage, findings: Findings) -> None:
     """Warn of anything that makes the model other than the textbook one."""
     moments = statistics.moments
@@ -94,10 +102,6 @@ def report(statistics: Statistics, shrinkage: Shrinkage, findings: Findings) -> 
             "shrinkage=0 for the textbook model."
         )
     if len(findings.leaks):
-        names = listing(leak_names(statistics, findings.leaks))
-        warn(
-            f"Likely leak of the label: {names} can separate classes without ever varying inside "
-            "one. The model relies on this, so exclude it if it is unknown when predicting."
-        )
+        warn_of_leaks(leak_names(statistics, findings.leaks))
     if not findings.rank:
         warn("Every feature is constant, so the model predicts from the priors alone.")

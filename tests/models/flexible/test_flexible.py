@@ -1,6 +1,7 @@
 """FlexibleLDA, on tables whose true probabilities are known."""
 
 import pickle
+import re
 import subprocess
 import sys
 import warnings
@@ -95,11 +96,18 @@ def test_explanations_add_up_and_name_the_column_behind_them(model):
 
 
 def test_the_summary_ranks_the_columns_and_says_where_they_push(model):
-    ranked = sl.summary(model).to_pandas("top_columns").reset_index().to_dict("records")
-    assert {row["column"] for row in ranked[:3]} == {"bytes", "time", "load"}
-    assert sum(row["share"] for row in ranked) == pytest.approx(1)
-    gaps = next(row for row in ranked if row["column"] == "load")
-    assert (gaps["when"], gaps["pushes toward"]) == ("load is missing", "slow")
+    ranked = sl.summary(model).to_pandas("top_columns").reset_index().set_index("column")
+    assert set(ranked.index[:3]) == {"bytes", "time", "load"}
+    assert ranked["share"].sum() == pytest.approx(1)
+    assert "version" not in ranked.index
+    assert ranked.loc["load", ["when", "pushes toward"]].tolist() == ["load is missing", "slow"]
+    assert re.fullmatch(r"time time of day <= 0[56]:\d\d UTC", ranked.loc["time", "when"])
+
+
+def test_a_number_far_past_the_sample_is_far_from_every_class(model):
+    ordinary = model.mahalanobis(NEW[NEW["idle"] < 1e9].assign(bytes=1.0), nearest=True)
+    odd = model.mahalanobis(NEW[:1].assign(load=1000.0, bytes=1.0, idle=0.0), nearest=True)
+    assert odd[0] > 100 * ordinary.max()
 
 
 def test_dates_can_be_labels(tmp_path):
@@ -140,9 +148,9 @@ def test_more_levels_than_features_are_learnt_as_well_as_by_logistic_regression(
     assert ours < 1.01 * theirs
     assert model.basis_.size < 1500
     assert "2,000 levels" in str(sl.summary(model))
-    when = dict(zip(["host", "cached"], model.basis_.top_columns.conditions, strict=True))
+    when = {column: when for column, _, when, _ in sl.summary(model)["top_columns"].rows}
     assert when["host"].startswith("host=h")
-    assert when["cached"] in ("cached is true", "cached is false")
+    assert when["cached"] == "cached is true"
 
     some = pd.concat([new[:20], pd.DataFrame({"host": ["unknown", None], "cached": True})])
     with warnings.catch_warnings(action="ignore", category=sl.StreamLDAWarning):
@@ -191,7 +199,8 @@ def test_shards_and_chunks_in_one_basis_equal_one_pass(model, tmp_path):
 
 def test_rows_that_contradict_the_pilot_move_the_model(model):
     flipped = np.where(X["site"] == "d", "slow", y)
-    moved, at = sl.FlexibleLDA(basis=model.basis_).fit(X, flipped), NEW["site"] == "d"
+    with pytest.warns(sl.StreamLDAWarning, match="other patterns than the sample"):
+        moved, at = sl.FlexibleLDA(basis=model.basis_).fit(X, flipped), NEW["site"] == "d"
     assert model.predict_proba(NEW[at])[:, 1].mean() < 0.3
     assert moved.predict_proba(NEW[at])[:, 1].mean() > 0.7
 
