@@ -13,7 +13,7 @@ from streamlda.features.bases.basis import Basis
 from streamlda.features.bases.column_groups import BlockBasis
 from streamlda.features.bases.flexible import FlexibleBasis
 from streamlda.models.answers.explanations import Explainer
-from streamlda.models.flexible.column_effects import column_effects
+from streamlda.models.flexible.column_effects import ColumnEffects, column_effects
 from streamlda.models.framework.discriminant import Discriminant
 from streamlda.models.framework.linear import LinearDiscriminant
 from streamlda.output.tables import ROWS, Result, Section, label_texts
@@ -107,7 +107,6 @@ def _top_columns(
     layout, frequencies, deviations = inputs
     weights = gaps @ scalings @ scalings.T
     separation = (priors @ (weights * gaps)) @ layout.feature_columns
-    shares = separation / (separation.sum() or 1)
 
     # Only differences matter: between classes, and between the levels of one category.
     weights -= weights.mean(axis=0)
@@ -120,8 +119,8 @@ def _top_columns(
     used = [column for column in sorted(strongest) if separation[column]]
     names, features = [layout.columns[column] for column in used], [strongest[c] for c in used]
     conditions = [_condition(layout.features[j], c) for j, c in zip(features, names, strict=True)]
-    toward = classes[weights[:, features].argmax(axis=0)]
-    return _ranked(names, shares[used], conditions, toward, limit)
+    toward = weights[:, features].argmax(axis=0)
+    return _ranked(ColumnEffects(names, separation[used], conditions, toward), classes, limit)
 
 
 def basis_columns(model: LinearDiscriminant, basis: Basis, limit: int | None) -> list[Section]:
@@ -135,20 +134,16 @@ def basis_columns(model: LinearDiscriminant, basis: Basis, limit: int | None) ->
     if not isinstance(basis, FlexibleBasis):
         return []
     effects = column_effects(basis, model.stats_.moments, model.explainer())
-    names, conditions = ([getattr(each, key) for each in effects] for key in ("column", "when"))
-    shares = np.array([each.separation for each in effects])
-    toward = model.classes_[[each.toward for each in effects]]
-    return [_ranked(names, shares / (abs(shares.sum()) or 1), conditions, toward, limit)]
+    return [_ranked(effects, model.classes_, limit)]
 
 
-def _ranked(
-    names: list[str], shares: Floats, conditions: list[str], toward: NDArray, limit: int | None
-) -> Section:
+def _ranked(effects: ColumnEffects, classes: NDArray, limit: int | None) -> Section:
+    shares = effects.separations / (abs(effects.separations.sum()) or 1)
     table = {
-        "column": names,
+        "column": effects.columns,
         "share": shares,
-        "when": conditions,
-        "pushes toward": label_texts(toward),
+        "when": effects.conditions,
+        "pushes toward": label_texts(classes[effects.toward]),
     }
     ranks = np.argsort(-np.abs(shares), kind="stable")
     note = "Each column's share of the separation, and its strongest push beside the others."

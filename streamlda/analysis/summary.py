@@ -102,7 +102,7 @@ def summary(
     if stats.n_rows:
         tables += [_classes(stats, solved, limit), _columns(stats, solved, limit)]
     if is_solvable(stats):
-        notes += advice(stats, solved, imbalance=not _shows_imbalance(evaluation))
+        notes += advice(stats, solved, imbalance=not _settles_imbalance(evaluation))
         if not brief:
             tables += [] if solved is None else [_regularisation(solved)]
             tables += _words(solved, limit) + _findings(stats, solved, limit)
@@ -114,7 +114,7 @@ def summary(
     return Summary(tuple(table for table in tables if table.rows))
 
 
-def _shows_imbalance(evaluation: Evaluation | None) -> bool:
+def _settles_imbalance(evaluation: Evaluation | None) -> bool:
     """Whether it says that rare classes are neglected, or shows that they are not."""
     if evaluation is None:
         return False

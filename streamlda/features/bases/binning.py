@@ -64,7 +64,7 @@ class Variables:
         count = len(layout.numbers) or layout.width
         self.sizes = np.array([len(v.levels or ()) for v in layout.categories], np.intp)
         flagged = [j for j, variable in enumerate(layout.numbers) if variable.fill is not None]
-        self._flagged, self._count = np.array(flagged, np.intp), count
+        self._flagged, self.n_numbers = np.array(flagged, np.intp), count
         self._word_weights = word_weights
         self._word_edges = list(accumulate(map(len, word_weights), initial=len(flagged)))
         self._starts = (self._word_edges[-1] + self.sizes.cumsum() - self.sizes).astype(np.int32)
@@ -80,8 +80,8 @@ class Variables:
             texts = [words for words, _ in block.words]
         else:
             dense = block.numbers.toarray() if sparse.issparse(block.numbers) else block.numbers
-            texts = [dense[:, self._count :][:, a:b] for a, b in pairwise(self._word_edges)]
-            dense, is_set = dense[:, : self._count], dense[:, self._count :] == 1
+            texts = [dense[:, self.n_numbers :][:, a:b] for a, b in pairwise(self._word_edges)]
+            dense, is_set = dense[:, : self.n_numbers], dense[:, self.n_numbers :] == 1
             rows, flags = np.nonzero(is_set[:, : len(self._flagged)])
             levels = np.full((len(self.sizes), len(block)), -1)
             first = self._word_edges[-1]
@@ -200,6 +200,11 @@ def _periods(values: Floats) -> list[float]:
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
     units = [u for u in _EPOCH_UNITS if _EPOCH_RANGE[0] * u < low and high < _EPOCH_RANGE[1] * u]
     return [u * period for u in units for period in (DAY, WEEK) if high - low > 2 * u * period]
+
+
+def is_weekly(period: float) -> bool:
+    """Whether one of the `_periods` is a week. Their units are powers of ten."""
+    return period / DAY % 7 == 0
 
 
 def _with_times(numbers: Floats, clocks: Indices, periods: Floats) -> Floats:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamlda.features.bases.basis import Basis
-from streamlda.features.bases.binning import DAY, Binning, ScoredLevels, Variables
+from streamlda.features.bases.binning import Binning, ScoredLevels, Variables, is_weekly
 from streamlda.features.bases.forest import GROUP, LEAVES, Forest
 from streamlda.features.blocks import Block, CodedBlock, Contrast
 from streamlda.features.encoder import counted_rows
@@ -50,7 +50,7 @@ class FlexibleBasis(Basis):
         the input's numbers in `binning`. There is one for each class, or for the second of two.
     scored_levels : the scores of these follow those of the texts.
     tree_curves : (size, K) weights on the numbers, bins and levels that mimic the trees' sums.
-    interactions : what the rest of those sums adds to the score of a row's own class, by column.
+    interactions : each column's share of what the rest of those sums adds to the separation.
     """
 
     binning: Binning
@@ -86,6 +86,11 @@ class FlexibleBasis(Basis):
     @property
     def stored(self) -> int:
         return self.parts.proba.stop + len(self.parts.levels) // 2
+
+    @property
+    def n_input_numbers(self) -> int:
+        """How many of the numbers are the input's own. They come first."""
+        return self._variables.n_numbers
 
     @property
     def input_features(self) -> Indices:
@@ -146,8 +151,7 @@ class FlexibleBasis(Basis):
         return result.T
 
     def overshoot(self, block: Block) -> Floats:
-        binning = self.binning
-        count = len(self.encoding.layout.numbers) or self.encoding.layout.width
+        binning, count = self.binning, self.n_input_numbers
         numbers = self._variables.of(block)[0][:count]
         beyond = numbers - numbers.clip(*binning.limits[:, :count, None])
         with np.errstate(over="ignore"):
@@ -251,10 +255,10 @@ class FlexibleBasis(Basis):
         kinds = {name: Kind(Family.HASHED) if v.levels else NUMBER for name, v in variables.items()}
         return Layout(kinds, tuple(variables.values()))
 
-    def cuts(self, number: int) -> list[float]:
+    def cuts(self, number: int) -> Floats:
         """Return the values between the bins of one of the `binned` numbers."""
         bins = self.bins[np.searchsorted(self.binned, number)]
-        return list(self.binning.edges[number][np.flatnonzero(np.diff(bins[:-1]))].tolist())
+        return self.binning.edges[number][np.flatnonzero(np.diff(bins[:-1]))]
 
     def _named(self) -> Iterator[tuple[str, tuple[str | None, ...] | None]]:
         inputs, binning = self.encoding.layout, self.binning
@@ -264,7 +268,7 @@ class FlexibleBasis(Basis):
         ]
         names = inputs.names[: len(binning.edges) - len(binning.clocks) - len(scores)] + scores
         for clock, period in zip(binning.clocks, binning.periods, strict=True):
-            names.append(f"{names[clock]} time of {'week' if period / DAY % 7 == 0 else 'day'}")
+            names.append(f"{names[clock]} time of {'week' if is_weekly(period) else 'day'}")
         names += [
             f"{part} {label}" for part in ("trees for", "pilot for") for label in self.classes
         ]
@@ -294,7 +298,7 @@ def _group_names(levels: tuple[str | None, ...], groups: NDArray) -> tuple[str |
     )
 
 
-def cut_texts(cuts: list[float]) -> list[str]:
+def cut_texts(cuts: Floats) -> list[str]:
     """Return the cuts with as few digits as tell them apart."""
     for digits in range(6, 18):
         texts = [repr(float(f"{cut:.{digits}g}")).removesuffix(".0") for cut in cuts]

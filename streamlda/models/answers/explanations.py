@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -79,6 +79,18 @@ class Explanation(Result):
         return ("toward", "against", "base", *self.columns[:limit], *words), values
 
 
+class WordPushes(NamedTuple):
+    """Each word's share of the rows, the class that it favours, and by how much.
+
+    `strengths` ranks them, counting how many rows have each.
+    """
+
+    shares: Floats
+    toward: Indices
+    sizes: Floats
+    strengths: Floats
+
+
 @dataclass(frozen=True, eq=False)
 class Explainer:
     """Explains blocks of rows by the model's input `columns`, and by `word_weights` if any."""
@@ -146,8 +158,7 @@ class Explainer:
             np.maximum.at(found[:, j], rows[best], features[best])
         return found
 
-    def word_pushes(self) -> tuple[Floats, Indices, Floats, Floats]:
-        """Return each word's share of the rows, the class it favours, its push and its strength."""
+    def word_pushes(self) -> WordPushes:
         assert self.word_weights is not None
         encoding = self.predictor.encoding
         words = np.array(encoding.layout.words)
@@ -155,7 +166,7 @@ class Explainer:
         # Against the mean of the other classes, which for two classes is the log odds.
         pushes = (weights.max(axis=1) - weights.mean(axis=1)) / (1 - 1 / weights.shape[1])
         strengths = pushes * np.sqrt((shares * (1 - shares)).clip(0))
-        return shares, weights.argmax(axis=1), pushes, strengths
+        return WordPushes(shares, weights.argmax(axis=1), pushes, strengths)
 
     def labelled(self, block: Block) -> NDArray[np.void]:
         """Return the same records with the labels of the two classes."""

@@ -16,6 +16,7 @@ from streamlda.features.bases.binning import Binning, ScoredLevels
 from streamlda.features.bases.flexible import FlexibleBasis
 from streamlda.features.bases.forest import Forest
 from streamlda.features.options import as_features
+from streamlda.models.flexible.column_scores import ColumnScores
 from streamlda.models.flexible.free_text import with_free_text
 from streamlda.models.flexible.many_levels import with_frequent_levels
 from streamlda.models.flexible.pilot import learn_basis
@@ -121,10 +122,8 @@ class FlexibleLDACore(MappedDiscriminant):
         return self._leaking_columns(self._solution)
 
     def _leaking_columns(self, solution: LinearSolution) -> list[str]:
-        basis = self.basis_
-        return list(
-            basis.input_names(np.intersect1d(solution.findings.leaks, basis.input_features))
-        )
+        basis: FlexibleBasis = self.basis_
+        return basis.input_names(np.intersect1d(solution.findings.leaks, basis.input_features))
 
     @fitted
     def _statistics(self) -> Statistics:
@@ -175,13 +174,8 @@ class FlexibleLDACore(MappedDiscriminant):
         return basis
 
     def _word_weights(self) -> Floats:
-        """Those of the texts' own scores, which bins and trees then bend."""
-        basis = self.basis_
-        own = np.vstack(basis.word_weights)
-        # The last column, of zeros, serves a class that the sample lacked.
-        weights = np.zeros((len(basis.average), len(basis.classes) + 1))
-        weights[list(basis.encoding.layout.words), -1 - own.shape[1] : -1] = own
-        return weights[:, self._statistics.labels.positions_in(basis.classes)]
+        weights = self._predictor.rule.weights
+        return ColumnScores(self.basis_, self._statistics.moments, weights).word_weights()
 
     def _solve(self, execution: Execution, source: Source | None) -> LinearSolution:
         basis, statistics = self.basis_, self._statistics
@@ -203,9 +197,9 @@ class FlexibleLDACore(MappedDiscriminant):
         is_fresh = source is not None and self.basis is None
         if not is_fresh and has_drifted(moments, expected):
             warn(
-                "These rows follow other patterns than the sample that the basis was learnt from, "
-                "and the model can take in only part of the change. Fit again from the start, "
-                "with no basis= (no --update or --like on the command line)."
+                "The basis fits the added rows poorly: they have changed since it was learnt, or "
+                "it was learnt from too few. The model makes up for only part of that, so fit a "
+                "new one on all the rows (on the command line, with no --update or --like)."
             )
         weights, offsets = correction(
             moments,

@@ -19,7 +19,7 @@ from streamlda.features.bases.forest import LEAVES, Forest
 from streamlda.features.blocks import Block, CodedBlock
 from streamlda.features.encoding import Encoding
 from streamlda.models.flexible.boosting import grow_forest
-from streamlda.models.flexible.column_effects import additive_part
+from streamlda.models.flexible.column_scores import additive_part
 from streamlda.models.flexible.free_text import WordModel
 from streamlda.models.flexible.many_levels import score_levels
 from streamlda.models.framework.repeats import are_counts, patterns_of, without_copies, written_out
@@ -152,9 +152,9 @@ def learn_basis(
     residuals = -log_loss(scores + np.log(sample.rates)[:, None], labels, given)[1]
     residuals -= np.outer(residuals.sum(axis=1), given / given.sum())
     rates = _doubtful_rates(softmax(scores), weights / sample.rates[labels])
-    few = np.random.default_rng(seed).permutation(len(rows))[:_MEASURED_ROWS]
+    few, standing = _measured_rows(labels, weights / sample.rates[labels], seed)
     some = dense.take(few, axis=1), fine.take(few, axis=1), labels[few]
-    curves, interactions = additive_part(basis, *some, (weights / sample.rates[labels])[few])
+    curves, interactions = additive_part(basis, *some, standing)
     declined = coded.transposed_times(residuals.T).copy()
     return replace(
         basis, rates=rates, declined=declined, tree_curves=curves, interactions=interactions
@@ -222,6 +222,15 @@ def _dealt(labels: Indices, groups: Floats | None, seed: int, parts: int) -> Ind
     order = np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))
     owners[order] = np.arange(len(labels)) % parts
     return owners
+
+
+def _measured_rows(labels: Indices, weights: Floats, seed: int) -> tuple[Indices, Floats]:
+    """Return some rows of each class, however rare, and weights that stand for all the rows."""
+    shuffled, counts = np.random.default_rng(seed).permutation(len(labels)), np.bincount(labels)
+    by_class = np.split(shuffled[np.argsort(labels[shuffled], kind="stable")], counts.cumsum()[:-1])
+    few = np.concatenate([rows[: _MEASURED_ROWS // len(counts) + 1] for rows in by_class])
+    factors = np.bincount(labels, weights) / np.bincount(labels[few], weights[few])
+    return few, weights[few] * factors[labels[few]]
 
 
 def _equal_parts(total: float, count: int) -> list[float]:
