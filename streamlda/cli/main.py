@@ -62,9 +62,10 @@ class _WithoutPandas:
 
 
 def _keep_arrow_from_importing_pandas() -> None:
-    """Arrow looks for pandas once, at its first conversion, and no command needs it to find it.
+    """Arrow looks for pandas once, at its first conversion, and few commands need it to find it.
 
-    That import would be a quarter of a small job. Afterwards anything can import pandas as usual.
+    That import would be a quarter of a small job. Afterwards anything can import pandas as usual,
+    but a format that hands its objects to Arrow must first make Arrow look again, as AnnData does.
     """
     import pyarrow
 

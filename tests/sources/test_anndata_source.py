@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import tracemalloc
 import warnings
@@ -160,6 +161,21 @@ def test_the_command_fits_and_names_the_cells(tmp_path, monkeypatch):
     table = pd.read_csv("p.csv")
     assert table["obs_names"][299] == "c299" and set(table["reason1"]) <= set(GENES)
     np.testing.assert_array_equal(table["prediction"], PEER.predict(X))
+
+
+@pytest.mark.parametrize("name", ["a.h5ad", "a.zarr"])
+def test_the_command_as_a_process_reads_cells_in_several_batches(tmp_path, name):
+    rng = np.random.default_rng(0)
+    values, kinds = rng.normal(size=(50_000, 60)), rng.integers(2, size=50_000)
+    labels = pd.array(kinds, "Int64")
+    labels[::100] = None
+    obs = pd.DataFrame({"kind": labels}, index=[f"c{n}" for n in range(len(kinds))])
+    saved(anndata.AnnData(values, obs), tmp_path / name)
+    command = [sys.executable, "-m", "streamlda", "fit", name, "--label", "kind", "-o", "m.npz"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    means = [values[(labels == k).fillna(False).to_numpy(bool)].mean(axis=0) for k in (0, 1)]
+    np.testing.assert_allclose(sl.load(tmp_path / "m.npz").means_, means, atol=1e-12)
 
 
 def test_a_lost_chunk_of_a_sparse_matrix_is_reported(tmp_path):

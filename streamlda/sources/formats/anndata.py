@@ -178,6 +178,8 @@ class StoredAnnData(AnnDataTable, FileTable):
         lost: Callable[[str], tuple[str, ...]] | None = None,
     ) -> None:
         require_extra("anndata", "anndata", f"{file.name} holds AnnData")
+        # Arrow looks for pandas only once unless it is made to, and the command hid it that time.
+        pa.array([]).to_pandas()
         FileTable.__init__(self, file)
         AnnDataTable.__init__(self, None, options.layer)
         self._opened, self._lost = opened, lost
