@@ -10,11 +10,12 @@ import platform
 import re
 import shutil
 import stat
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -85,6 +86,7 @@ class File:
     shared_keys : those that lie above every input, so are features only if asked for.
     deleted : a bit for each row, set if its Delta table has deleted it. Empty if there are none.
     download : a web server's answer, if the server cannot send parts of it.
+    working_folder : what `anchored` put before a relative path. The `name` leaves it out.
     """
 
     path: str = field(repr=False)
@@ -98,6 +100,7 @@ class File:
     delta: DeltaMember | None = field(default=None, repr=False)
     deleted: bytes = field(default=b"", repr=False)
     download: "Download | None" = None
+    working_folder: str = field(default="", repr=False)
     # Found on first use, and kept in slots since a source may list very many files.
     _place: str = field(default="", init=False, repr=False, compare=False)
     _start_hash: bytes = field(default=b"", init=False, repr=False, compare=False)
@@ -107,6 +110,13 @@ class File:
         """Return the file that an fsspec filesystem, or `local_entry`, describes."""
         stamp = next((str(entry[key]) for key in _STAMPS if key in entry), "")
         return cls(path, entry["size"], options, stamp, entry.get("inode"))
+
+    def anchored(self) -> "File":
+        """Return the file by a path that holds on a worker, or after a change of folder."""
+        if self.is_remote or self.path == STANDARD_INPUT or os.path.isabs(self.path):
+            return self
+        here = sys.intern(os.path.join(os.getcwd(), ""))
+        return replace(self, path=os.path.join(here, self.path), working_folder=here)
 
     @property
     def is_stream(self) -> bool:
@@ -124,7 +134,7 @@ class File:
             return "standard input"
         query = self.path.partition("?")[2] if self.is_remote else ""
         naming = sorted(part for part in query.split("&") if part and not _SIGNING.fullmatch(part))
-        name = storage.safe_name(self.path)
+        name = storage.safe_name(self.path.removeprefix(self.working_folder) or ".")
         return f"{name}?{short_hash('&'.join(naming))[:12]}" if naming else name
 
     @property

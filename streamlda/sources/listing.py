@@ -74,7 +74,8 @@ def list_files(paths: Sequence[str], options: storage.Options) -> list[File]:
             found.setdefault(file.place, _Found(file, lister.root))
     if not found:
         raise InputError(f"{storage.safe_name(paths[0])}: its Delta table no longer holds this.")
-    return _without_compressed_twins(_with_keys(list(found.values())))
+    files = _without_compressed_twins(_with_keys(list(found.values())))
+    return [file.anchored() for file in files]
 
 
 class _Local:

@@ -68,6 +68,16 @@ def test_workers_read_every_format(client, folder, name):
     assert stats.ledger == sl.accumulate(source).ledger
 
 
+@pytest.mark.parametrize("name", ["t.parquet", "t.csv", "t.csv.gz", "t.zarr"])
+def test_a_relative_path_is_from_the_clients_folder(client, folder, name, monkeypatch):
+    monkeypatch.chdir(folder)
+    source = sl.read(name, label="label")
+    monkeypatch.chdir(folder.parent)
+    stats = sl.accumulate(source, client=client)
+    assert_same_statistics(stats, EXPECTED)
+    assert source.name == name and str(folder) not in str(stats.ledger.to_json())
+
+
 def test_workers_choose_the_words_that_one_process_does(client, tmp_path):
     table, y = messages(900, n_words=200)
     for part in range(3):
