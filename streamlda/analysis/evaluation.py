@@ -356,7 +356,11 @@ def evaluation_of(
 ) -> Evaluation:
     if not outcomes.rows:
         reasons = ", ".join(f"{why}: {n:,}" for why, n in log.skipped.items())
-        raise InputError(f"{source.name}: there are no rows to evaluate ({reasons or 'empty'}).")
+        cure = " No row or group fell in the holdout. With so few, cross-validate instead."
+        raise InputError(
+            f"{source.name}: there are no rows to evaluate ({reasons or 'empty'})."
+            + cure * (Skip.USED_FOR_TRAINING in log.skipped)
+        )
     classes, cells = counter.predictor.classes, outcomes.cells.copy()
     cells.data = whole_if_possible(cells.data)
     total, right, support = cells.sum(), cells.diagonal(), cells.sum(axis=1)[:-1]

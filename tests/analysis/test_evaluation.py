@@ -4,6 +4,7 @@ from functools import reduce
 from operator import add
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -202,3 +203,11 @@ def test_the_log_loss_of_many_rows_is_scikit_learns(n_classes):
     model = sl.LDA().fit(X, y)
     expected = metrics.log_loss(y, model.predict_proba(X))
     assert sl.evaluate(model, X, y, n_jobs=1).log_loss == pytest.approx(expected, rel=1e-12)
+
+
+def test_a_holdout_that_no_group_fell_in_says_so():
+    X, y = imbalanced(200)
+    table = pd.DataFrame({"x": X[:, 0], "y": y, "donor": "a"})
+    train, test = sl.read(table, label="y", group="donor").split(0.001)
+    with pytest.raises(sl.InputError, match="No row or group fell in the holdout"):
+        sl.evaluate(sl.LDA().fit(train), test)

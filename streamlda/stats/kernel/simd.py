@@ -59,7 +59,7 @@ class _LoopCache(caching.FunctionCache):
 @cache
 def _announce_compiling() -> None:
     logging.getLogger("streamlda").warning(
-        "streamlda is compiling its loops for this processor. That takes a few seconds, once."
+        "streamlda is compiling its loops for this processor. Each takes a few seconds, once."
     )
 
 
