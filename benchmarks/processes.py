@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import pyarrow.parquet as pq
 
@@ -28,10 +29,17 @@ def start_up(workloads):
         # Taking turns spreads a busy spell over all three.
         rounds = [[run().seconds for run in runs.values()] for _ in range(workloads.pick(7, 1))]
         require_close("row counts", len(output.read_text().splitlines()), 101, 0)
+        firsts = [_with_nothing_compiled(runs["fit"]) for _ in range(workloads.pick(3, 1))]
     bare, fit, predict = map(min, zip(*rounds, strict=True))
     against = "importing its libraries"
     yield Result("streamlda predict, 100 rows", predict, against, bare, at_most=1.6)
     yield Result("streamlda fit, 100 rows", fit, against, bare, at_most=2.4)
+    yield Result("the first fit after an install", min(firsts), "the allowance", 5.8, at_most=1)
+
+
+def _with_nothing_compiled(run):
+    with TemporaryDirectory() as cache, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=cache):
+        return run().seconds
 
 
 def memory(workloads):
