@@ -13,6 +13,9 @@ from streamlda.stats.moments import Floats, Indices
 MOST_ROUNDS, MOST_TREES, LEARNING_RATE, PATIENCE = 128, 1024, 0.2, 8
 # The fall in log loss that PATIENCE rounds must bring.
 LEAST_GAIN = 1e-4
+# Newton's first steps overshoot for a class with less than this share of the rows, and later trees
+# must undo them. So the leaves' ridge grows as the class shrinks.
+_RARE, _MOST_RIDGE = 0.02, 16
 # With more classes, each would get too few trees to be of use.
 MOST_CLASSES = 64
 # A category is split along this many orders of its levels, in which rare levels all tie.
@@ -59,11 +62,12 @@ def grow_forest(
         return np.array([rank.take(codes[variable, rows]) for variable, rank in pairs]).T
 
     per_round = n_classes if n_classes > 2 else 1
+    rarest = np.bincount(labels, weights).min() / weights.sum()
     booster = HistGradientBoostingClassifier(
         learning_rate=LEARNING_RATE,
         max_iter=min(MOST_ROUNDS, MOST_TREES // per_round),
         max_leaf_nodes=LEAVES,
-        l2_regularization=1,
+        l2_regularization=np.clip(_RARE / rarest, 1, _MOST_RIDGE),
         max_features=0.5 if len(ranks) > 4 else 1.0,
         early_stopping=True,
         n_iter_no_change=PATIENCE,

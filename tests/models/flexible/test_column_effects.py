@@ -125,3 +125,9 @@ def test_a_text_is_named_by_a_word_and_as_a_leak_by_its_column():
     ranked = top_columns(model)
     assert ranked.loc["note", ["when", "pushes toward"]].tolist() == ["note has full", "disk"]
     assert model.leaking_features_ == ["note"]
+
+
+def test_two_columns_that_a_rare_class_needs_alike_get_like_reasons():
+    table, labels = rows(100_000, 2, lambda t: 9 * ((t.a > 1.5) & (t.b > 1.5)) + 0.5 * t.c - 10.5)
+    reasons = sl.FlexibleLDA().fit(table, labels).explain(table[labels])
+    assert_allclose(reasons.values[:, :2].mean(axis=0), 4.5, atol=1.2)
