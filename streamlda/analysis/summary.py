@@ -118,7 +118,7 @@ def _settles_imbalance(evaluation: Evaluation | None) -> bool:
     """Whether it says that rare classes are neglected, or shows that they are not."""
     if evaluation is None:
         return False
-    return evaluation.neglects_rare or bool(evaluation.recall[evaluation.support > 0].min() >= 0.5)
+    return evaluation.neglects_rare or bool((evaluation.recall >= 0.5).all())
 
 
 def _data(model: Discriminant | None, stats: ClassStats) -> Section:

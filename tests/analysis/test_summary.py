@@ -166,6 +166,14 @@ def test_imbalance_is_no_concern_where_the_rare_class_is_found():
     assert not sl.summary(model, sl.evaluate(model, X, y)).advice
 
 
+@pytest.mark.parametrize("label", [0, 5], ids=["only the common class", "only unseen labels"])
+def test_an_evaluation_without_the_rare_class_leaves_imbalance_a_concern(label):
+    X, y = earned("imbalanced")
+    model = sl.LDA().fit(X, y)
+    evaluation = sl.evaluate(model, X[y == 0], np.full(300, label))
+    assert "imbalanced" in sl.summary(model, evaluation).advice[0]
+
+
 def test_columns_of_noise_earn_other_columns_rather_than_a_threshold():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(8000, 3)), rng.random(8000) < 0.2
