@@ -94,8 +94,13 @@ class ColumnScores:
         return np.concatenate(features), stacked - (stacked @ self.shares)[:, None]
 
     def _covariance(self, rows: Indices, columns: Indices) -> Floats:
-        within = self.moments.scatter()[np.ix_(rows, columns)] / self.moments.weights.sum()
+        within = self._scatter[np.ix_(rows, columns)] / self.moments.weights.sum()
         return within + self._gaps[:, rows].T * self.shares @ self._gaps[:, columns]
+
+    @cached_property
+    def _scatter(self) -> Floats:
+        """Statistics of few wide rows work it out anew at each call."""
+        return self.moments.scatter()
 
     @cached_property
     def _gaps(self) -> Floats:
